@@ -1,0 +1,81 @@
+"""However the data reach the model, the marginal is that of the data now given."""
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+import pandas as pd
+import polars as pl
+import pytest
+from numpyro import plate, sample
+from oracles import SIGMA, G, X, Y, assert_close, by_subject, expectation, poisson, random_intercept
+
+import remarg
+
+COLUMNS = {"g": G, "x": X, "y": Y}
+FRAME = pd.DataFrame(COLUMNS, index=np.arange(len(G))[::-1])  # labels are not positions
+
+
+def model(g, x, y=None):
+    with plate("subject", int(np.asarray(g).max()) + 1):
+        b = sample("b", dist.Normal(0, SIGMA))
+    sample("y", dist.Poisson(jnp.exp(x + b[g])), obs=y)
+
+
+def from_labels(labels):
+    model(np.unique(labels, return_inverse=True)[1], X, Y)
+
+
+class Study:
+    def __init__(self, columns):
+        self.columns = columns
+
+    def model(self):
+        model(**self.columns)
+
+
+ROUTES = {
+    "positional": (model, (G, X, Y), {}),
+    "keywords": (model, (), COLUMNS),
+    "jax arrays": (model, tuple(map(jnp.asarray, (G, X, Y))), {}),
+    "dict": (lambda data: model(**data), (COLUMNS,), {}),
+    "closure": (lambda: model(G, X, Y), (), {}),
+    "self": (Study(COLUMNS).model, (), {}),
+    "np.unique on strings": (from_labels, (np.array(list("abcd"))[G],), {}),
+    "data frame": (lambda df: model(df.g.values, df.x.values, df.y.values), (FRAME,), {}),
+    "pandas columns": (model, (FRAME.g, FRAME.x), {"y": FRAME.y}),
+    "polars columns": (model, (pl.Series(G), pl.Series(X)), {"y": pl.Series(Y)}),
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_route_of_the_data(route):
+    fn, args, kwargs = ROUTES[route]
+    lik = remarg.marginalize(fn, "b").bind(*args, **kwargs)
+    assert_close(lik.marginal(), random_intercept())
+
+
+def test_new_data_of_the_same_shape_get_their_own_subjects():
+    marginal = remarg.marginalize(model, "b")
+    first, second = marginal.bind(G, X, Y), marginal.bind(G[::-1], X, Y)
+    regrouped = expectation(lambda z: by_subject(poisson(Y, X + SIGMA * z), G[::-1]))
+    assert_close(second.marginal(), regrouped)
+    assert_close(first.marginal(), random_intercept())
+
+
+def test_closed_over_data_changed_in_place_are_read_again():
+    g = G.copy()
+    marginal = remarg.marginalize(lambda: model(g, X, Y), "b")
+    assert_close(marginal.bind().marginal(), random_intercept())
+    g[:] = 3 - g
+    assert_close(marginal.bind().marginal(), random_intercept()[::-1])
+
+
+def test_proof_for_one_design_is_not_reused_for_another():
+    def with_design(design):
+        b = sample("b", dist.Normal(0, SIGMA).expand([4]))
+        sample("visits", dist.Poisson(jnp.exp(X + design @ b)), obs=Y)
+
+    marginal = remarg.marginalize(with_design, "b")
+    marginal.bind(np.eye(4)[G])
+    with pytest.raises(remarg.StructureError, match="visits"):
+        marginal.bind(np.eye(4)[G] + np.eye(4)[G[::-1]])
