@@ -1,0 +1,1 @@
+"""Distributions that numpyro lacks: effects on a finite set, and event times."""

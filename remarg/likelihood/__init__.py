@@ -1,0 +1,1 @@
+"""The handler, and the likelihoods of a model on its data."""

@@ -1,0 +1,1 @@
+"""Traced programs: flattening, constant folding, hoisting and compiling."""

@@ -1,0 +1,1 @@
+"""Integrals over independent units, in pure JAX: rules, mode search, refinement, gradients."""

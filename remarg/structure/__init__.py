@@ -1,0 +1,1 @@
+"""The proof that a likelihood factorises, and the grouping into units that it finds."""

@@ -1,0 +1,181 @@
+"""A report on what a modeller should verify about a marginal likelihood."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from html import escape
+from typing import Any
+
+import jax
+import numpy as np
+from numpyro import handlers
+
+from remarg.errors import RemargError
+from remarg.likelihood.marginal import Marginal, evaluate
+from remarg.likelihood.part import JOINT, Part
+from remarg.likelihood.table import Table
+from remarg.model.integrand import Integrand
+from remarg.model.layout import Layout
+from remarg.quadrature.rules import Laplace
+from remarg.quadrature.task import Effort
+
+MOST_PATTERNS = 64
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One assumption: whether it holds, None if it was not tested, and the evidence."""
+
+    claim: str
+    holds: bool | None
+    detail: str
+
+    def __str__(self) -> str:
+        verdict = {True: "ok", False: "FAILED", None: "note"}[self.holds]
+        return f"[{verdict:^6}] {self.claim}: {self.detail}"
+
+
+@dataclass(frozen=True)
+class Check:
+    """What `Likelihood.check` found.
+
+    Attributes
+    ----------
+    subjects
+        Per subject: the log likelihood and its estimated error, the change under a finer rule and
+        under Laplace's, and the total mass of the prior and of the outcome patterns.
+    """
+
+    findings: tuple[Finding, ...]
+    subjects: Table
+
+    @property
+    def ok(self) -> bool:
+        """Whether nothing failed."""
+        return all(finding.holds is not False for finding in self.findings)
+
+    def __repr__(self) -> str:
+        return "\n".join([*map(str, self.findings), "", repr(self.subjects)])
+
+    def _repr_html_(self) -> str:
+        items = "".join(f"<li>{escape(str(finding))}</li>" for finding in self.findings)
+        return f"<ul>{items}</ul>{self.subjects._repr_html_()}"
+
+
+def _integrate(part: Part, integrand: Integrand, params: Any, effort: Effort) -> np.ndarray:
+    nothing = replace(part.unreached, attached={}, loose={})
+    result, _ = evaluate(Marginal(integrand, nothing, part.marginal.multipliers), params, effort)
+    return np.asarray(result.value)
+
+
+def _pattern_mass(part: Part, params: Mapping[str, Any]) -> np.ndarray:
+    """Sum each subject's marginal probability over its outcome patterns, where they are few.
+
+    All subjects take their k-th pattern together, so the model is bound once for each k.
+    """
+    traced, size = part.traced, len(part.subjects)
+    patterns, rows = np.ones(size), {}
+    for i in part.proved.numbers(["data"]):
+        name = part.proved.terms[i].site
+        low, high = traced.known("low", name), traced.known("high", name)
+        owner = part.declared.get(name, part.proved.owners[i])
+        if not (owner >= 0).any():
+            continue
+        if low is None or high is None or owner.shape != traced.sites[name].shape or name in rows:
+            return np.full(size, np.nan)
+        states = np.broadcast_to(high - low + 1, owner.shape)
+        rows[name] = (owner, low, states, np.ones(owner.shape))
+        patterns = patterns * np.exp(
+            np.bincount(owner[owner >= 0], np.log(states[owner >= 0]), size)
+        )
+    few = np.round(patterns) <= MOST_PATTERNS
+    strides = np.ones(size, int)
+    for owner, _, states, stride in rows.values():
+        for at in zip(*np.nonzero((owner >= 0) & few[owner]), strict=True) if owner.ndim else [()]:
+            stride[at], strides[owner[at]] = strides[owner[at]], strides[owner[at]] * states[at]
+    mass = np.where(few, 0.0, np.nan)
+    for k in range(strides.max() if few.any() else 0):
+        data = {
+            name: (low + k // step % states).astype(int)
+            for name, (_, low, states, step) in rows.items()
+        }
+        other = part.with_model(handlers.condition(part.call.model, data))
+        result, _ = evaluate(other.marginal, params, other.effort)
+        mass += np.where(k < strides, np.exp(np.asarray(result.value)[:size]), 0)
+    return mass
+
+
+def examine(part: Part, params: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Return the columns of the report's table."""
+    size, effort, proved = len(part.subjects), part.effort, part.proved
+    result = jax.device_get(evaluate(part.marginal, params, effort.dial())[0])
+    columns = {"marginal": result.value[:size], "error": result.error[:size]}
+    finer = Effort(effort.tol / (100 if effort.tol < 1e-4 else 3), True, True, 0, 30.0).dial()
+    refined = np.asarray(evaluate(part.marginal, params, finer)[0].value)[:size]
+    laplace, prior = columns["marginal"], np.zeros(size)
+    if proved.units:
+        prior = _integrate(part, part.layout(["prior"]).integrand(), params, effort)[:size]
+
+        def by_rule(rule: Any) -> np.ndarray:
+            try:
+                integrand = Layout(proved, JOINT, rule, part.options.tol).integrand()
+            except RemargError:
+                return np.full(size, np.nan)
+            other = Marginal(integrand, part.unreached, part.subjects.multipliers)
+            effort = Effort(part.tolerance(integrand.stages))
+            return np.asarray(evaluate(other, params, effort)[0].value)
+
+        laplace = by_rule(Laplace())
+        if part.options.rule is not None:
+            refined = by_rule(None)
+    return columns | {
+        "refined - marginal": refined - columns["marginal"],
+        "laplace - marginal": laplace - columns["marginal"],
+        "prior mass": np.exp(prior) if len(prior) == size else np.full(size, np.exp(prior.sum())),
+        "pattern mass": _pattern_mass(part, params),
+    }
+
+
+def report(table: Table, multipliers: np.ndarray, tol: float, structure: Sequence[str]) -> Check:
+    """Judge the columns of `examine`."""
+
+    def within(claim: str, column: str, target: float, bound: float, missing: str) -> Finding:
+        gaps = np.abs(table[column].to_numpy() - target)
+        if np.isnan(gaps).all() and missing:
+            return Finding(claim, None, missing)
+        tested = gaps[~np.isnan(gaps)] if missing else np.nan_to_num(gaps, nan=np.inf)
+        detail = f"largest gap {tested.max():.1e} over {len(tested):,} subjects"
+        return Finding(claim, bool(tested.max() <= bound), detail)
+
+    gap = table["laplace - marginal"].to_numpy()
+    laplace = (
+        f"{np.sum(multipliers * gap):+.3g} in total, at most {np.abs(gap).max():.2g} in a subject"
+    )
+    failed = table["marginal"].isna().to_numpy()
+    accuracy = f"largest estimate {table['error'].max():.1e}, tol {tol:g}"
+    findings = (
+        within("The effects' density integrates to one", "prior mass", 1, 10 * tol, ""),
+        Finding(
+            "The subjects are independent", True, f"proved from the program; {'; '.join(structure)}"
+        ),
+        Finding("Each integral meets its tolerance", not failed.any(), accuracy),
+        within(
+            "The value is stable as the rule is refined",
+            "refined - marginal",
+            0,
+            2 * tol,
+            "no finer rule is within reach",
+        ),
+        Finding(
+            "Error of Laplace's approximation",
+            None,
+            "undefined" if np.isnan(gap).all() else laplace,
+        ),
+        within(
+            "A subject's outcome probabilities sum to one",
+            "pattern mass",
+            1,
+            10 * tol,
+            f"not tested, since no subject has a finite set of at most {MOST_PATTERNS} patterns",
+        ),
+    )
+    return Check(findings, table)

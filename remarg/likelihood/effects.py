@@ -1,0 +1,81 @@
+"""The effects given the data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from remarg.likelihood.averages import Average
+from remarg.likelihood.part import JOINT, Part
+
+
+@dataclass(frozen=True)
+class Effect:
+    """The law of one site given the data and the parameters, in the site's own shape and scale.
+
+    Attributes
+    ----------
+    mean, sd
+        NaN where the moment does not exist.
+    mode
+        Of a discrete site, its likeliest value. Of a continuous one, the mode on the
+        unconstrained scale, mapped back, given the likeliest discrete values.
+    probs
+        Of a discrete site, the probability of each value in its support, on a last axis that
+        starts at the least value. Otherwise None.
+    """
+
+    mean: np.ndarray
+    sd: np.ndarray
+    mode: np.ndarray
+    probs: np.ndarray | None = None
+
+
+def _average(part: Part) -> Average:
+    terms, sites = part.proved.terms, part.traced.sites
+    codes = [i for i in part.proved.numbers(["code"]) if sites[terms[i].site].is_discrete]
+    return Average.of(part, JOINT, part.proved.numbers(["value"]) + codes)
+
+
+def modes(part: Part, params: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    if not part.proved.units:
+        return {}
+    found = _average(part).at_mode(params)
+    return {part.proved.terms[i].site: found[i] for i in part.proved.numbers(["value"])}
+
+
+def effects(part: Part, params: Mapping[str, Any]) -> dict[str, Effect]:
+    if not part.proved.units:
+        return {}
+    average, terms = _average(part), part.proved.terms
+    mode = average.at_mode(params)
+    values = {terms[i].site: i for i in mode if terms[i].role == "value"}
+    codes = {terms[i].site: i for i in mode if terms[i].role == "code"}
+    origin = {i: mode[i].astype(float) for i in values.values()}
+    classes = {}
+    for name, i in codes.items():
+        states = part.traced.known("states", name)
+        classes[i] = (
+            int(states) if states is not None else 1 << int(mode[i].max() + 16).bit_length()
+        )
+    while True:
+        means, _ = average.settle(params, origin, classes.items())
+        short = [i for i in classes if np.nanmin(means[i, 1].sum(axis=-1)) < 1 - average.tol]
+        if not short:
+            break
+        classes.update({i: 4 * classes[i] for i in short})
+    found = {}
+    for name, i in values.items():
+        probs = means[codes[name], 1] if name in codes else None
+        sd = np.sqrt(np.maximum(means[i, 2] - means[i, 1] ** 2, 0))
+        likeliest = mode[i] if probs is None else _likeliest(part, params, name, probs)
+        found[name] = Effect(np.asarray(origin[i] + means[i, 1]), np.asarray(sd), likeliest, probs)
+    return found
+
+
+def _likeliest(part: Part, params: Mapping[str, Any], name: str, probs: np.ndarray) -> np.ndarray:
+    """Return the value of each element's likeliest code, whatever the other effects are."""
+    variables = part.traced.vars
+    value = part.function({"code": variables["code", name]}, {name: variables["value", name]})
+    return np.array(value.on_host({**params, "code": probs.argmax(axis=-1)})[name])

@@ -1,0 +1,152 @@
+"""Who the subjects are: their number, labels and weights, and which terms are theirs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from remarg.errors import StructureError
+from remarg.model.arguments import as_array
+from remarg.model.naming import Naming
+from remarg.model.tracing import Traced, unknown_site
+from remarg.program.pytree import is_traced
+from remarg.structure.grouping import Grouping, follow
+from remarg.structure.units import Term, Units
+
+
+@dataclass(frozen=True)
+class Subjects:
+    """The independent units of the likelihood.
+
+    Attributes
+    ----------
+    counts, weights
+        As the user gave them, or None.
+    """
+
+    dim: str
+    labels: np.ndarray
+    counts: Any = None
+    weights: Any = None
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def multipliers(self) -> Any:
+        """What each subject's log likelihood is multiplied by in the total."""
+        result = np.ones(len(self))
+        for factor in (self.counts, self.weights):
+            result = result if factor is None else result * factor
+        return result
+
+    @property
+    def people(self) -> int:
+        """The number of subjects in the expanded data."""
+        return len(self) if self.counts is None else int(np.sum(self.counts))
+
+    def describe(self, which: np.ndarray) -> str:
+        """Name the first few of the flagged subjects."""
+        labels = self.labels[np.flatnonzero(which)]
+        more = f" and {len(labels) - 5:,} more" if len(labels) > 5 else ""
+        return f"subject{'s' * (len(labels) > 1)} {', '.join(map(str, labels[:5]))}{more}"
+
+
+def identify(
+    units: Mapping[str, Units], grouping: Grouping, naming: Naming, count: int
+) -> tuple[str, np.ndarray]:
+    """Return the subject dimension's name and labels, and give that name to the effects' axes."""
+    dim, labels = "block" if grouping.crossed else "subject", np.arange(count)
+    if grouping.factors and not grouping.crossed:
+        sites = grouping.factors[0].sites
+        whole = [name for name, index in sites.items() if np.array_equal(index, labels)]
+        shaped = [name for name in whole if len(units[name].view) == len(naming.dims[name])]
+        single = [(name, *units[name].axes) for name in shaped if len(units[name].axes) == 1]
+        dim = next(filter(None, (naming.dims[name][axis] for name, axis in single)), dim)
+        for name, axis in single:
+            naming.dims[name][axis] = naming.dims[name][axis] or dim
+        if shaped and not single and units[shaped[0]].axes:
+            cells = product(*(naming.labels(shaped[0], axis) for axis in units[shaped[0]].axes))
+            labels = np.array([", ".join(map(str, cell)) for cell in cells])
+    naming.check(dim, count, "the likelihood")
+    return dim, naming.coords.get(dim, labels)
+
+
+def per_subject(argument: str, values: Any, count: int) -> Any:
+    """Check `counts` or `weights`."""
+    if values is None:
+        return None
+    values = as_array(values)
+    if values.shape != (count,) or values.dtype.kind not in "bif":
+        raise StructureError(
+            f"`{argument}` must hold one number for each of the {count} subjects, but has shape "
+            f"{values.shape} and dtype {values.dtype}. To weight rows, use numpyro's `scale`."
+        )
+    if is_traced(values):
+        return values
+    values = np.asarray(values, float)
+    bad = ~(np.isfinite(values) & (values >= 0))
+    if argument == "counts":
+        bad |= values != np.round(values)
+    if bad.any() or not values.any():
+        kind = "whole numbers (use `weights` for others)" if argument == "counts" else "finite"
+        raise StructureError(
+            f"`{argument}` must be {kind}, not negative and not all zero, but entry "
+            f"{bad.argmax()} is {values[bad.argmax()]}."
+        )
+    return values
+
+
+def declared_owners(
+    traced: Traced, given: Mapping[str, Any] | None, count: int
+) -> tuple[dict[str, np.ndarray], int]:
+    """Return the subject of each row of the sites in `subjects`, and the number of subjects.
+
+    Without effects or `subjects`, each row is a subject.
+    """
+    observed = traced.named("observed", "factor")
+    shapes = {name: traced.graph.shapes[traced.vars["data", name]] for name in observed}
+    if not given and not count:
+        rows = {name: shape[0] for name, shape in shapes.items() if shape}
+        longest = max(rows.values(), default=0)
+        given = {name: np.arange(size) for name, size in rows.items() if size == longest}
+        given = given or dict.fromkeys(observed, 0)
+    if not isinstance(given, Mapping | None):
+        raise StructureError(
+            "`subjects` must be a dict from observed sites to their rows' subjects."
+        )
+    owners = {}
+    for name, index in (given or {}).items():
+        if name not in shapes:
+            raise StructureError(f"In `subjects`: {unknown_site(name, shapes, 'observed site')}")
+        index, shape = np.asarray(as_array(index)), shapes[name]
+        limit = count or np.inf
+        if index.dtype.kind not in "iu" or index.min() < 0 or index.max() >= limit:
+            raise StructureError(
+                f"`subjects[{name!r}]` must hold integer codes from 0 to one less than the number of "
+                "subjects. pandas.factorize makes them from any ids."
+            )
+        if index.shape != shape[: index.ndim]:
+            raise StructureError(
+                f"`subjects[{name!r}]` has shape {index.shape}, but the site's rows have shape {shape}."
+            )
+        owners[name] = np.broadcast_to(
+            index.reshape(index.shape + (1,) * (len(shape) - index.ndim)), shape
+        )
+    return owners, count or 1 + max(int(index.max()) for index in owners.values())
+
+
+def reached_owners(terms: Sequence[Term], grouping: Grouping, traced: Traced) -> list[np.ndarray]:
+    """Return, for each term, the subject whose effects reach each element, or -1."""
+    result = []
+    for number, term in enumerate(terms):
+        owner = np.broadcast_to(np.int32(-1), traced.graph.shapes[term.var])
+        for factor in grouping.factors if grouping.crossed else grouping.factors[:1]:
+            if (unit := factor.owners[number]) is not None:
+                owner = (
+                    np.maximum(owner, follow(unit, factor.subject)) if grouping.crossed else unit
+                )
+        result.append(owner)
+    return result

@@ -1,0 +1,181 @@
+"""Trace a model, with its data concrete, into a graph of every site's arrays."""
+
+import difflib
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from remarg.errors import RemargError, StructureError
+from remarg.model import arguments
+from remarg.model.recorder import Choices, Recorder, Site
+from remarg.program.build import Builder
+from remarg.program.graph import Graph, Var
+
+_REPARAMETERISED = ("_decentered", "_base", "_normal", "_unwrapped")
+_NEEDS_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+    jax.errors.NonConcreteBooleanIndexError,
+    TypeError,
+)
+
+
+@dataclass(frozen=True)
+class Call:
+    """A model and the arguments to run it on."""
+
+    model: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+
+    def __call__(self) -> Any:
+        return self.model(*self.args, **self.kwargs)
+
+    def on(self, function: Callable[..., Any]) -> "Call":
+        return replace(self, model=function)
+
+
+@dataclass(frozen=True)
+class Traced:
+    """A model's sites and graph. `vars` finds an array by (what, site)."""
+
+    call: Call
+    choices: Choices
+    sites: Mapping[str, Site]
+    graph: Graph
+    vars: Mapping[tuple[str, str], Var]
+    jaxpr: Any
+    keys: tuple[tuple[str, str], ...]
+
+    def named(self, *kinds: str) -> list[str]:
+        return [name for name, site in self.sites.items() if site.kind in kinds]
+
+    def select(self, what: str, names: Iterable[str]) -> dict[str, Var]:
+        """Return one kind of array for those of the sites that have it."""
+        return {name: self.vars[what, name] for name in names if (what, name) in self.vars}
+
+    def known(self, what: str, name: str) -> np.ndarray | None:
+        """Return an array if the data alone decide it."""
+        return self.graph.values.get(self.vars.get((what, name), -1))
+
+    def varies(self, what: str, name: str) -> bool:
+        """Tell whether an effect reaches an array."""
+        return self.vars.get((what, name)) in self.graph.varying
+
+    def sparse(self) -> "Traced":
+        """Return the same model with the known zeros in its products cut out."""
+        graph, variables = _build(self.jaxpr, self.keys, sparse=True)
+        return replace(self, graph=graph, vars=variables)
+
+
+def _build(jaxpr: Any, keys: Iterable[tuple[str, str]], sparse: bool) -> tuple[Graph, Any]:
+    builder = Builder(sparse=sparse)
+    outputs = builder.add(jaxpr, [builder.graph.constant(0.0)])
+    variables: dict[Any, Var] = dict(zip(keys, outputs, strict=True))
+    variables.update({tuple(name.split(" ", 1)): var for name, var in builder.graph.marks.items()})
+    return builder.graph, variables
+
+
+def _record(call: Call, choices: Choices, eager: bool) -> tuple[Any, Recorder]:
+    recorders = []
+
+    def run(zero: Any) -> list[Any]:
+        recorders.append(Recorder(choices, zero))
+        with jax.ensure_compile_time_eval() if eager else nullcontext(), recorders[0]:
+            call()
+        return list(recorders[0].arrays.values())
+
+    return jax.make_jaxpr(run)(np.zeros(())), recorders[0]
+
+
+def _run(given: Call, choices: Choices) -> tuple[Call, Any, Recorder]:
+    """Trace on plain arrays; a model may instead need its columns, or jnp results, as they are."""
+    call = Call(given.model, arguments.plain(given.args), arguments.plain(dict(given.kwargs)))
+    try:
+        try:
+            return call, *_record(call, choices, eager=False)
+        except _NEEDS_VALUES:
+            return call, *_record(call, choices, eager=True)
+        except AttributeError:
+            return given, *_record(given, choices, eager=True)
+    except RemargError:
+        raise
+    except Exception as error:
+        if arguments.has_empty((call.args, call.kwargs)):
+            raise StructureError("The data are empty: an argument has no rows.") from error
+        raise StructureError(
+            f"The model does not run on these data: {type(error).__name__}: {error}"
+        ) from error
+
+
+def unknown_site(name: str, known: Iterable[str], role: str = "site") -> StructureError:
+    """Describe a name that is not in the model, with the nearest that is."""
+    known = list(known)
+    near = difflib.get_close_matches(str(name), known, 1, 0.5)
+    advice = f"Did you mean {near[0]!r}? " if near else ""
+    return StructureError(f"The model has no {role} {name!r}. {advice}Its {role}s are {known}.")
+
+
+def _behind(traced: Traced, name: str) -> str:
+    """Return the sample site that a reparameterisation put behind a named one."""
+    for suffix in _REPARAMETERISED:
+        if name + suffix in traced.named("parameter", "effect"):
+            return name + suffix
+    target = traced.vars["value", name]
+    latent = traced.select("value", traced.named("parameter", "effect"))
+    sources = [site for site, var in latent.items() if target in traced.graph.reached([var])]
+    sources.sort(key=lambda site: -traced.graph.size(latent[site]))
+    raise StructureError(
+        f"Site {name!r} is deterministic, so it has no density to integrate over. Name the sample "
+        f"site that it is computed from{f': {sources[0]!r}' if sources else ''}."
+    )
+
+
+def _learn(traced: Traced) -> Choices:
+    """Check the named effects, and return the choices that this run shows to be right."""
+    choices, graph = traced.choices, traced.graph
+    aliases = dict(choices.aliases)
+    for name in choices.effects:
+        site = traced.sites.get(name)
+        if site is None:
+            raise unknown_site(name, traced.sites)
+        if site.kind == "deterministic":
+            aliases[name] = _behind(traced, name)
+        elif site.kind != "effect":
+            what = "a numpyro.param" if site.kind == "param" else "observed"
+            raise StructureError(
+                f"Site {name!r} is {what}, so it cannot be integrated out. Name a latent sample "
+                f"site: {traced.named('parameter', 'effect')}."
+            )
+    effects = tuple(dict.fromkeys(aliases.get(name, name) for name in choices.effects))
+    # Standardising by a scale that is itself integrated would bend the integrand into a ridge.
+    moving = graph.reached(traced.select("real", effects).values())
+    literal = {name for name, var in traced.select("scale", effects).items() if var in moving}
+    literal.update(n for n in traced.select("mask", effects) if not np.all(traced.known("mask", n)))
+    return Choices(effects, choices.literal | literal, aliases, choices.scanned)
+
+
+def trace(call: Call, effects: Iterable[str]) -> Traced:
+    """Run the model symbolically, again where one run shows a better way."""
+    if not jax.config.jax_enable_x64:
+        raise RemargError(
+            "remarg needs float64, which has been turned off since it was imported. Call "
+            "jax.config.update('jax_enable_x64', True)."
+        )
+    choices = Choices(tuple(effects))
+    while True:
+        ready, jaxpr, recorder = _run(call, choices)
+        if recorder.scanned is not None and choices.scanned is None:
+            choices = replace(choices, scanned=recorder.scanned)
+            continue
+        keys = tuple(recorder.arrays)
+        graph, variables = _build(jaxpr, keys, sparse=False)
+        traced = Traced(ready, choices, recorder.sites, graph, variables, jaxpr, keys)
+        choices = _learn(traced)
+        if (choices.effects, choices.literal) == (traced.choices.effects, traced.choices.literal):
+            return traced

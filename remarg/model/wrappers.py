@@ -1,0 +1,53 @@
+"""Look through the wrappers that plates, masks and `to_event` put round a distribution."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from numpyro.distributions import constraints
+
+_WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
+
+
+def unwrap(fn: Any) -> Any:
+    """Return the distribution as the user first wrote it."""
+    while isinstance(fn, _WRAPPERS):
+        fn = fn.base_dist
+    return fn
+
+
+def mask_of(fn: Any) -> Any:
+    """Return which of the unwrapped distribution's draws count, or None if there is no mask."""
+    mask, base = None, unwrap(fn)
+    while isinstance(fn, _WRAPPERS):
+        if isinstance(fn, dist.MaskedDistribution):
+            # The mask is not a public attribute, but it shows on a density that is 1 everywhere.
+            probe, zeros = object.__new__(type(fn)), jnp.zeros(fn.shape())
+            vars(probe).update(vars(fn), base_dist=dist.Delta(zeros, 1.0, fn.event_dim))
+            own = probe.log_prob(zeros) != 0
+            own = own.reshape(own.shape + (1,) * (fn.event_dim - base.event_dim))
+            mask = own if mask is None else mask & own
+        fn = fn.base_dist
+    return mask
+
+
+def scalar_support(support: Any) -> Any:
+    """Return a support without the event axes that `to_event` declares."""
+    while isinstance(support, constraints.independent):
+        support = support.base_constraint
+    return support
+
+
+def integer_bounds(base: Any) -> tuple[Any, Any]:
+    """Return the ends of a support that is a range of integers, with None for one it lacks."""
+    support = base.support
+    if support is constraints.boolean:
+        return 0, 1
+    if base.event_dim or not support.is_discrete:
+        return None, None
+    return getattr(support, "lower_bound", None), getattr(support, "upper_bound", None)
+
+
+def sum_events(values: Any, rank: int) -> Any:
+    """Sum trailing axes until `rank` are left."""
+    return jnp.sum(values, axis=tuple(range(rank, jnp.ndim(values))))

@@ -1,0 +1,144 @@
+"""A flat program over numbered arrays, in which all that the data alone decide is known."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from remarg.program import host, jaxprs
+
+Var = int
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """One step: a JAX primitive, or a function of arrays that stands in for one."""
+
+    name: str
+    how: Any
+    params: dict[str, Any]
+    inputs: tuple[Var, ...]
+    outputs: tuple[Var, ...] = ()
+
+    @cached_property
+    def signature(self) -> str:
+        """What the step computes, whatever it is applied to."""
+        stand_in = getattr(self.how, "__name__", "")
+        return f"{self.name}/{stand_in}{jaxprs.describe(self.params)}"
+
+    def apply(self, values: Sequence[Any]) -> list[Any]:
+        """Run the step in JAX."""
+        if not hasattr(self.how, "bind"):
+            return [self.how(*values)]
+        result = self.how.bind(*values, **self.how.get_bind_params(self.params))
+        return list(result) if self.how.multiple_results else [result]
+
+    def on_host(self, values: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Run the step on numpy arrays, even inside someone else's trace."""
+        results = host.evaluate(self.name, self.params, values)
+        if results is None:
+            with jax.core.eval_context():
+                results = [np.asarray(result) for result in self.apply(values)]
+        return results
+
+
+class Graph:
+    """Steps in the order they run, with constants folded and repeats shared.
+
+    Attributes
+    ----------
+    values
+        The arrays that are known.
+    foreign
+        Values that numpy cannot hold: an enclosing transformation's tracers, and keys.
+    marks
+        Named variables, at which the program can be cut and given other values.
+    varying
+        What depends on the marks that change from node to node.
+    """
+
+    def __init__(self) -> None:
+        self.shapes: list[Shape] = []
+        self.dtypes: list[Any] = []
+        self.ops: list[Op] = []
+        self.producer: dict[Var, Op] = {}
+        self.values: dict[Var, np.ndarray] = {}
+        self.foreign: dict[Var, Any] = {}
+        self.marks: dict[str, Var] = {}
+        self.varying: set[Var] = set()
+        self._seen: dict[Any, tuple[Var, ...]] = {}
+
+    def variable(self, shape: Sequence[int], dtype: Any) -> Var:
+        self.shapes.append(tuple(map(int, shape)))
+        self.dtypes.append(dtype)
+        return len(self.shapes) - 1
+
+    def constant(self, value: Any) -> Var:
+        value = np.asarray(value)
+        var = self.variable(value.shape, value.dtype)
+        self.values[var] = value
+        return var
+
+    def size(self, var: Var) -> int:
+        return int(np.prod(self.shapes[var], dtype=int))
+
+    def is_real(self, var: Var) -> bool:
+        return jax.dtypes.issubdtype(self.dtypes[var], np.floating)
+
+    def made_by(self, var: Var, *names: str) -> Op | None:
+        """Return the step that made a variable, if it has one of these names."""
+        op = self.producer.get(var)
+        return op if op is not None and op.name in names else None
+
+    def emit(
+        self, op: Op, kinds: Sequence[tuple[Sequence[int], Any]], *, fold: bool = True
+    ) -> tuple[Var, ...]:
+        """Add a step whose results have these shapes and dtypes."""
+        key = (op.signature, op.inputs)
+        if key in self._seen:
+            return self._seen[key]
+        outputs = self._seen[key] = tuple(self.variable(*kind) for kind in kinds)
+        op = Op(op.name, op.how, op.params, op.inputs, outputs)
+        self.producer.update(dict.fromkeys(outputs, op))
+        plain = all(isinstance(dtype, np.dtype) for _, dtype in kinds)
+        if fold and plain and all(var in self.values for var in op.inputs):
+            results = op.on_host([self.values[var] for var in op.inputs])
+            for var, result, kind in zip(outputs, results, kinds, strict=True):
+                self.values[var] = host.conform(result, *kind)
+        else:
+            self.ops.append(op)
+            if not self.varying.isdisjoint(op.inputs):
+                self.varying.update(outputs)
+        return outputs
+
+    def elementwise(self, name: str, function: Callable[..., Any], *inputs: Var) -> Var:
+        """Add a broadcasting function whose result has the dtype of its last input."""
+        shape = np.broadcast_shapes(*(self.shapes[var] for var in inputs))
+        return self.emit(Op(name, function, {}, inputs), [(shape, self.dtypes[inputs[-1]])])[0]
+
+    def needed(self, outputs: Iterable[Var], inputs: Iterable[Var] = ()) -> list[Op]:
+        """Return the steps that lead to the outputs, going no further back than the inputs."""
+        return needed(self.ops, outputs, inputs)
+
+    def reached(self, sources: Iterable[Var]) -> set[Var]:
+        """Return every variable that depends on one of the sources."""
+        found = set(sources)
+        for op in self.ops:
+            if not found.isdisjoint(op.inputs):
+                found.update(op.outputs)
+        return found
+
+
+def needed(ops: Sequence[Op], outputs: Iterable[Var], inputs: Iterable[Var] = ()) -> list[Op]:
+    """Drop the steps that the outputs do not use."""
+    given = set(inputs)
+    live, kept = set(outputs) - given, []
+    for op in reversed(ops):
+        if not live.isdisjoint(op.outputs):
+            kept.append(op)
+            live.update(var for var in op.inputs if var not in given)
+    return kept[::-1]

@@ -1,0 +1,42 @@
+"""Work that is spread over threads, and sums over the processes of a distributed run."""
+
+import os
+import pickle
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+T = TypeVar("T")
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="remarg")
+
+
+def in_threads(function: Callable[..., T], items: Iterable[Any]) -> list[T]:
+    """Map a function that spends its time in compiled code, which releases the GIL."""
+    items = list(items)
+    return list(_pool().map(function, items)) if len(items) > 1 else [function(*items)]
+
+
+def add_up(values: np.ndarray) -> np.ndarray:
+    """Sum an array over all processes, in one order, so that each gets the very same result."""
+    return np.asarray(multihost_utils.process_allgather(values)).sum(axis=0)
+
+
+def exchange(value: Any) -> list[Any]:
+    """Return every process's value, in the order of the processes."""
+    data = np.frombuffer(pickle.dumps(value), np.uint8)
+    sizes = multihost_utils.process_allgather(np.array(len(data)))
+    rows = multihost_utils.process_allgather(np.pad(data, (0, int(sizes.max()) - len(data))))
+    return [pickle.loads(row[:size].tobytes()) for row, size in zip(rows, sizes, strict=True)]
+
+
+def is_distributed() -> bool:
+    return jax.process_count() > 1

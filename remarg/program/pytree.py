@@ -1,0 +1,24 @@
+"""Immutable records that pass through JAX transformations."""
+
+import dataclasses
+from typing import Any, TypeVar, dataclass_transform
+
+import jax
+
+T = TypeVar("T")
+
+
+def static(**options: Any) -> Any:
+    """Declare a field that belongs to the compiled code, not to its arguments."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+def record(cls: type[T]) -> type[T]:
+    """Make a class a frozen dataclass and a JAX pytree."""
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+
+
+def is_traced(tree: Any) -> bool:
+    """Tell whether any leaf is a tracer, whose value cannot be read."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))

@@ -1,0 +1,187 @@
+"""Continuous coordinates, integrated by a rule that is placed on the integrand and refined."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from remarg.program.pytree import record, static
+from remarg.quadrature import curvature, small
+from remarg.quadrature.climb import START, Local, climb
+from remarg.quadrature.curvature import Curvature
+from remarg.quadrature.product import HERMITE_SIZES, Product, hermite_rows
+from remarg.quadrature.survey import Peak, Survey, survey
+from remarg.quadrature.sweep import Summed, SumStage, sweep
+from remarg.quadrature.task import Effort, Integrand, Task, pick, rounding
+
+
+@record
+class Continuous(SumStage):
+    """What the rules for continuous coordinates share: finding where the integrand is."""
+
+    reverse_only: bool = static()
+
+    def ascend(self, task: Task, start: Array) -> Peak:
+        def look(x: Array, last: Curvature) -> Local:
+            if task.innermost and not self.reverse_only:
+                value, gradient, shape = curvature.exact(task.log_density, x, False)
+            else:
+                width = small.diagonal(last.root)
+                value, gradient, shape = curvature.differenced(task.log_density, x, width)
+            return Local(value, *shape.newton(gradient), shape.definite, shape)
+
+        root = jnp.broadcast_to(jnp.eye(self.dim)[..., None], (self.dim, *start.shape))
+        unit = Curvature(root, jnp.zeros(self.size), jnp.zeros(self.size, bool))
+        tolerance = pick(task.effort.verify, 1e-7 if task.innermost else 1e-4, 1e-3)
+        centre, local, _ = climb(look, start, self.size, tolerance, unit)
+        return Peak(centre, local.kept, local.value)
+
+    def depth(self, task: Task) -> Array:
+        effort = task.effort
+        return jnp.maximum(effort.depth, pick(effort.verify, 5 - jnp.log(task.tol), 1.0))
+
+    def survey(self, task: Task, wanted: Any) -> Survey:
+        start = jnp.full((self.dim, self.size), START) if task.start is None else task.start
+        return survey(
+            task.log_density,
+            lambda x: self.ascend(task, x),
+            start,
+            self.depth(task),
+            wanted,
+            task.effort.verify,
+        )
+
+    def mode(self, task: Task, peaked: Integrand) -> Array:
+        return self.survey(replace(task, integrand=peaked), False).peak.centre
+
+
+class _Attempt(NamedTuple):
+    """The next grid to try, and what the last one gave."""
+
+    going: Array
+    lattice: Array
+    size: Array
+    ends: Array
+    value: Array
+    error: Array
+    moments: Array
+
+
+@record
+class Quadrature(Continuous):
+    """Product rules: Gauss-Hermite while it promises to converge, and otherwise the lattice."""
+
+    @property
+    def _most(self) -> int:
+        return int(self.budget ** (1 / self.dim) + 1e-9)
+
+    def _lattice(self, found: Survey, depth: Array) -> tuple[Array, Array]:
+        """Return the ends and the stretch: evenly spaced for a Gaussian, less so for long tails."""
+        sds = small.diagonal(found.peak.shape.root)
+        reach = jnp.maximum(found.reach, self.dim * found.far / sds)
+        gaussian = jnp.sqrt(2 * depth)
+        unit = jnp.minimum(1, jnp.minimum(*reach) / gaussian)
+        stretch = unit * (2.5 + 10 * jnp.minimum(1, unit * gaussian / jnp.maximum(*reach)) ** 4)
+        z = reach * (1 if self.dim == 1 else 1.08) / stretch
+        return np.array([-1, 1])[:, None, None] * jnp.log(z + jnp.sqrt(1 + z * z)), stretch
+
+    def adapt(self, task: Task) -> Summed:
+        effort = task.effort
+        found = self.survey(task, effort.lattice)
+        peak = found.peak
+        ends, stretch = self._lattice(found, self.depth(task))
+        grid = Product(peak.centre, peak.shape.root, effort.nodes, None, None, ends, stretch)
+        if effort.verify is False:
+            if not effort.lattice:
+                grid = replace(grid, table=hermite_rows(effort.nodes), ends=None, stretch=None)
+            result = sweep(task, grid)
+            value, error = result.value, jnp.where(result.value < jnp.inf, result.error, jnp.inf)
+        else:
+            grid, value, error = self._refine(task, found, grid)
+        value = jnp.where(peak.height > -jnp.inf, value, -jnp.inf)
+        return Summed(grid, value, error, peak.centre, peak.shape.log_volume)
+
+    def _first(self, task: Task, found: Survey, grid: Product, alive: Array) -> tuple[Any, ...]:
+        """Choose the first rule, and the least lattice that resolves every known peak."""
+        effort, span = task.effort, grid.ends[1] - grid.ends[0]
+        digits = jnp.maximum(-jnp.log(task.tol) / 14, 0.5)
+        smooth = small.largest(span * jnp.maximum(2.3 * grid.stretch * digits**0.5, 13 * digits))
+        resolved = small.largest(span) * found.far / found.narrow
+        least = jnp.max(jnp.where(alive, jnp.maximum(smooth, resolved), 9))
+        least = jnp.clip(jnp.maximum(least + 2, effort.nodes), 9, self._most).astype(int)
+        reach = small.largest(jnp.maximum(*found.reach))
+        gentle = (reach < 1.7 * jnp.sqrt(2 * self.depth(task))) & (found.far == 0)
+        # With one coordinate, a checked lattice costs no more than two Gauss-Hermite rules.
+        lattice = effort.lattice | (effort.verify & ~(jnp.all(gentle | ~alive) & (self.dim > 1)))
+        hermite = jnp.where(effort.tol < 1e-5, 9, 5)
+        size = pick(effort.verify, jnp.where(lattice, least, hermite), effort.nodes)
+        return lattice, size, least, resolved <= self._most
+
+    def _refine(self, task: Task, found: Survey, base: Product) -> tuple[Product, Array, Array]:
+        alive = jnp.isfinite(found.peak.height)
+        target = task.tol + rounding(found.peak.height)
+        lattice, size, least, resolvable = self._first(task, found, base, alive)
+        sizes = np.array([n for n in HERMITE_SIZES if n <= self._most])
+
+        def grid_of(state: _Attempt) -> Product:
+            table = hermite_rows(state.size)
+            return replace(
+                base, size=state.size, table=table, lattice=state.lattice, ends=state.ends
+            )
+
+        def attempt(state: _Attempt) -> _Attempt:
+            grid = replace(grid_of(state), checked=True)
+            result = sweep(task, grid)
+            spacing, beyond = grid.errors(result.signature)
+            # NaN nodes were dropped. The jump that this leaves measures the mass beside them.
+            spacing = jnp.where(result.broken, spacing * 4 / grid.step[0], spacing)
+            moments = jnp.concatenate([result.value[None], grid.moments(result.signature)])
+            gap = 10 * small.largest(jnp.abs(moments - state.moments))
+            error = jnp.where(state.lattice, spacing + small.total(beyond[0] + beyond[1]), gap)
+            failing = alive & resolvable & ~(error <= target)
+            worst = jnp.max(jnp.where(failing, error / target, 0))
+            # The error falls exponentially with the node count, which tells how many are needed.
+            growth = 1.1 * jnp.log(target / 2) / jnp.log(jnp.minimum(spacing, 0.5))
+            growth = jnp.clip(jnp.max(jnp.where(failing, growth, 0)), 1.2, 3)
+            finer = jnp.minimum(jnp.ceil(state.size * growth), self._most).astype(int)
+            short = failing & state.lattice & (beyond > target / (4 * self.dim))
+            ends = jnp.where(short, 1.25 * state.ends, state.ends)
+            left = jnp.sum(sizes > state.size)
+            untested = jnp.all(state.moments[0] == jnp.inf)
+            hermite = ~state.lattice & (left > 0) & (untested | (worst < 20.0**left))
+            following = jnp.min(jnp.where(sizes > state.size, sizes, sizes[-1]))
+            size = jnp.where(state.lattice, finer, jnp.where(hermite, following, least))
+            going = task.effort.verify & jnp.any(failing) & (~state.lattice | (finer > state.size))
+            error = pick(task.effort.verify, jnp.where(resolvable, error, jnp.inf), 0.0)
+            return _Attempt(
+                going,
+                jnp.where(going, ~hermite, state.lattice),
+                jnp.where(going, size, state.size),
+                jnp.where(going, ends, state.ends),
+                result.value,
+                jnp.where(alive, error + result.error, 0),
+                moments,
+            )
+
+        zeros = jnp.zeros(self.size)
+        unknown = jnp.full((1 + 2 * self.dim, self.size), jnp.inf)
+        state = _Attempt(jnp.array(True), lattice, size, base.ends, zeros, zeros, unknown)
+        state = lax.while_loop(lambda state: state.going, attempt, state)
+        return grid_of(state), state.value, state.error
+
+    def shift(self, grid: Product, luck: Array) -> Product:
+        return replace(grid, ends=grid.ends + (luck - 0.5) * grid.step)
+
+
+def cheap_efforts(tol: float, dim: int) -> list[Effort]:
+    """Return unchecked rules in order of cost, for searches and trajectories."""
+    hermite = [Effort(tol, False, False, n) for n in HERMITE_SIZES[: 4 if dim == 1 else 5]]
+    return hermite + cheap_lattices(tol, dim, least=13 if dim == 1 else 17)
+
+
+def cheap_lattices(tol: float, dim: int, least: int = 7) -> list[Effort]:
+    """Return unchecked lattices in order of cost, each reaching as deep as it is accurate."""
+    sizes = [n for n in (7, 9, 11, 13, 17, 23, 31, 43, 61) if n >= least and n ** min(dim, 4) < 3e4]
+    return [Effort(tol, False, True, n, min(5.5 + 0.45 * n, 25.0)) for n in sizes]

@@ -1,0 +1,80 @@
+"""Sums over integer codes: all of a finite set, or counts until their tail is spent."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from remarg.program.pytree import record, static
+from remarg.quadrature import small
+from remarg.quadrature.sweep import Summed, SumStage, sweep
+from remarg.quadrature.task import Integrand, Task
+
+
+def digits(k: Array, sizes: Any) -> Array:
+    """Write a node's number in a mixed radix."""
+    places = []
+    for j in range(len(sizes) - 1):
+        places.append(lax.rem(k, sizes[j]))
+        k = lax.div(k, sizes[j])
+    return jnp.stack([*places, k])
+
+
+@record
+class Box:
+    """Every combination of codes below `sizes`."""
+
+    sizes: Any
+    units: int = static()
+
+    @property
+    def count(self) -> Any:
+        return small.fold(jnp.multiply, self.sizes)
+
+    def node(self, k: Array) -> tuple[Array, Array]:
+        codes = digits(k, self.sizes)[:, None]
+        return jnp.broadcast_to(codes, (len(codes), self.units)), jnp.ones(())
+
+    def signature(self, k: Array) -> Array:
+        quarter = 4 * digits(k, self.sizes) // self.sizes
+        return jnp.concatenate([quarter == 2, quarter == 3]).astype(float)
+
+
+@record
+class Finite(SumStage):
+    """Enumerates coordinates that each take `states` values."""
+
+    states: tuple[int, ...] = static()
+
+    def adapt(self, task: Task) -> Summed:
+        grid = Box(np.array(self.states), self.size)
+        result = sweep(task, grid)
+        return Summed(
+            grid, result.value, jnp.where(result.broken, jnp.inf, result.error), result.kept
+        )
+
+    def mode(self, task: Task, peaked: Integrand) -> Array:
+        return self.adapt(task).anchor
+
+
+@record
+class Count(Finite):
+    """Sums unbounded counts, doubling each range until its last quarter is falling and spent."""
+
+    def adapt(self, task: Task) -> Summed:
+        def double(state: tuple[Array, Array, Summed]) -> tuple[Array, Array, Summed]:
+            grid = Box(state[1], self.size)
+            result = sweep(task, grid)
+            third, last = result.signature.reshape(2, self.dim, self.size)
+            tail = jnp.where((last <= third) & (result.value > -jnp.inf), 30 * last, jnp.inf)
+            short = jnp.any((tail > task.tol / self.dim) & ~result.broken, axis=1)
+            sizes = jnp.where(short, 2 * grid.sizes, grid.sizes)
+            error = jnp.where(result.broken, jnp.inf, result.error + small.total(tail))
+            going = jnp.any(short) & (jnp.prod(sizes) <= self.budget)
+            return going, sizes, Summed(grid, result.value, error, result.kept, jnp.zeros(()))
+
+        sizes, zeros = jnp.array(self.states), jnp.zeros(self.size)
+        anchor = jnp.zeros((self.dim, self.size), int)
+        blank = Summed(Box(sizes, self.size), zeros, zeros, anchor, jnp.zeros(()))
+        return lax.while_loop(lambda state: state[0], double, (jnp.array(True), sizes, blank))[2]

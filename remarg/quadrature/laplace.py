@@ -1,0 +1,153 @@
+"""Rules that are differentiated together with their placement.
+
+Laplace's method is exact for a Gaussian integrand, and on request an approximation to any other,
+as is Gauss-Hermite with a fixed number of nodes.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from remarg.program.pytree import record, static
+from remarg.quadrature import bordered, curvature
+from remarg.quadrature.bordered import Design
+from remarg.quadrature.climb import START, Local, climb
+from remarg.quadrature.product import Product, hermite_table
+from remarg.quadrature.sweep import Quantities, sweep, with_gradient
+from remarg.quadrature.task import Integral, Integrand, Stage, Task
+
+_HALF_LOG_TAU = 0.5 * np.log(2 * np.pi)
+
+
+def normal_points(dim: int, linear: bool) -> np.ndarray:
+    """Return points that, with their negatives, match a standard normal's first three moments.
+
+    That is exact for the mean and variance of a linear function. For any other there are enough
+    points to match the whole law to about a part in a thousand.
+    """
+    if linear:
+        return np.sqrt(dim) * np.eye(dim)
+    from scipy.stats import qmc  # slow to import, and few models need it
+
+    count = 1 << max(12, (2 * dim).bit_length())
+    points = qmc.MultivariateNormalQMC(np.zeros(dim), rng=0).random(count)
+    return np.linalg.solve(np.linalg.cholesky(points.T @ points / count), points.T).T
+
+
+@record
+class Joint(Stage):
+    """The last stage, over one factor or, with a `design`, over several at once.
+
+    Attributes
+    ----------
+    gaussian
+        Whether the log integrand is proved to be quadratic.
+    nodes
+        Of the Gauss-Hermite rule, per coordinate; one is Laplace's method.
+    points
+        From `normal_points`, if means are wanted.
+    """
+
+    gaussian: bool = static()
+    reverse_only: bool = static()
+    nodes: int = static(default=1)
+    design: Design | None = None
+    points: Any = None
+
+    def _examine(self, task: Task, x: Any) -> tuple[Array, Any, Any]:
+        if self.design is None:
+            return curvature.exact(task.log_density, x, self.reverse_only)
+        terms = lambda point: task.integrand.terms((*task.points, point))  # noqa: E731
+        return task.log_density(x), *bordered.examine(self.design, terms, x)
+
+    def _filled(self, value: float) -> Any:
+        if self.design is None:
+            return jnp.full((self.dim, self.size), value)
+        factors = zip(self.design.dims, self.design.subject, strict=True)
+        return tuple(jnp.full((dim, len(subject)), value) for dim, subject in factors)
+
+    def _spread(self, per_subject: Array) -> Any:
+        design = self.design
+        return per_subject if design is None else tuple(per_subject[s] for s in design.subject)
+
+    def _place(self, task: Task) -> tuple[Any, Any, Array]:
+        """Return the mode and the curvature there, both differentiable, and if they were found."""
+        if self.gaussian:
+            _, gradient, shape = self._examine(task, self._filled(0.0))
+            # The value is stationary at the mode and the curvature is the same everywhere.
+            return lax.stop_gradient(shape.newton(gradient)[0]), shape, shape.definite
+        frozen = lax.stop_gradient(task)
+
+        def look(x: Any, _: None) -> Local:
+            value, gradient, shape = self._examine(frozen, x)
+            return Local(value, *shape.newton(gradient), shape.definite)
+
+        start = self._filled(START) if task.start is None else frozen.start
+        near, _, found = climb(look, start, self.size, 1e-9, spread=self._spread)
+        # One more Newton step has the derivative of the exact mode.
+        gradient = jax.grad(lambda x: task.log_density(x).sum())(near)
+        step = self._examine(frozen, near)[2].newton(gradient)[0]
+        mode = jax.tree.map(jnp.add, near, step)
+        return mode, self._examine(task, mode)[2], found
+
+    def _value(self, task: Task, mode: Any, shape: Any) -> Array:
+        if self.nodes > 1:
+            grid = Product(mode, shape.root, self.nodes, hermite_table(self.nodes))
+            value = sweep(*lax.stop_gradient((task, grid))).value
+            return with_gradient(task, grid, value, lax.stop_gradient(mode)) + shape.log_volume
+        dim = self.dim
+        if self.design is not None:
+            factors = enumerate(zip(self.design.dims, mode, strict=True))
+            dim = sum(self.design.by_subject(jnp.full(x.shape[1], d), f) for f, (d, x) in factors)
+        return task.log_density(mode) + shape.log_volume + dim * _HALF_LOG_TAU
+
+    def integrate(self, task: Task) -> Integral:
+        return self._integral(task, *self._place(task))
+
+    def _integral(self, task: Task, mode: Any, shape: Any, found: Array) -> Integral:
+        value = self._value(task, mode, shape)
+        error = jnp.where(found | (value == -jnp.inf), 0, jnp.inf)
+        return Integral(value, error, lax.stop_gradient(mode))
+
+    @property
+    def normals(self) -> int:
+        """How many standard normals determine any one unit's coordinates."""
+        design = self.design
+        return self.dim if design is None else design.dims[design.main] + design.unused.shape[1]
+
+    def average(self, task: Task, quantities: Quantities) -> tuple[Integral, Any]:
+        mode, shape, found = self._place(task)
+        count = 2 * len(self.points)
+
+        def at(k: Array) -> Any:
+            z = jnp.asarray(self.points)[k // 2] * (1 - 2 * (k % 2))
+            if self.design is None:
+                step = shape.colour(z[:, None])
+            else:
+                q = len(shape.root)
+                step = shape.colour(
+                    (z[:q, None], jnp.broadcast_to(z[q:], self.design.unused.shape))
+                )
+            return quantities((*task.points, jax.tree.map(jnp.add, mode, step)))
+
+        def add(k: Array, totals: Any) -> Any:
+            return jax.tree.map(lambda total, value: total + value / count, totals, at(k))
+
+        empty = jax.tree.map(lambda o: jnp.zeros(o.shape), quantities.owners(len(task.points)))
+        return self._integral(task, mode, shape, found), lax.fori_loop(0, count, add, empty)
+
+    def draw(self, task: Task, key: Array) -> tuple[Array, Any]:
+        mode, shape, _ = self._place(task)
+        if self.design is None:
+            z: Any = jax.random.normal(key, mode.shape)
+        else:
+            shapes = (shape.root.shape[1:], self.design.unused.shape)
+            z = tuple(map(jax.random.normal, jax.random.split(key), shapes))
+        return self._value(task, mode, shape), jax.tree.map(jnp.add, mode, shape.colour(z))
+
+    def mode(self, task: Task, peaked: Integrand) -> Any:
+        return self._place(replace(task, integrand=peaked))[0]

@@ -1,0 +1,112 @@
+"""Product rules about a peak: Gauss-Hermite, and the trapezoid rule on a sinh-stretched lattice."""
+
+from functools import cache
+from itertools import combinations
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy.special import roots_hermitenorm
+
+from remarg.program.pytree import record, static
+from remarg.quadrature import small
+from remarg.quadrature.discrete import digits
+from remarg.quadrature.task import pick
+
+HERMITE_SIZES = (3, 5, 7, 9, 13, 19, 27)
+# Just short of the lattice's highest frequency, where an error cannot hide in its phase.
+_FREQUENCY = 0.875 * np.pi
+
+
+@cache
+def hermite_table(size: int, width: int | None = None) -> np.ndarray:
+    """Return rows of nodes and of weights for ∫ f(z) dz, exact if f is a polynomial times φ."""
+    nodes, weights = roots_hermitenorm(size)
+    return np.pad([nodes, weights * np.exp(nodes**2 / 2)], [(0, 0), (0, (width or size) - size)])
+
+
+def hermite_rows(size: Any) -> Any:
+    """Look up one of the standard tables, by a size that may be traced."""
+    width = HERMITE_SIZES[-1]
+    tables = np.stack([hermite_table(n, width) for n in HERMITE_SIZES])
+    if isinstance(size, int):
+        return hermite_table(size)
+    return jnp.asarray(tables)[sum((size > n).astype(int) for n in HERMITE_SIZES[:-1])]
+
+
+def _parities(dim: int) -> np.ndarray:
+    """Return the sets of axes whose alternating sums compare a lattice with its sublattices."""
+    sets = {axes for k in (1, 2, dim) for axes in combinations(range(dim), k)}
+    return np.array([[axis in axes for axis in range(dim)] for axes in sorted(sets)], dtype=int)
+
+
+@record
+class Product:
+    """`size` nodes along each axis z of x = centre + root z.
+
+    They come from `table`, or, on a lattice, are z = stretch sinh(t) for t evenly spaced between
+    the two `ends`.
+    """
+
+    centre: Array
+    root: Array
+    size: Any
+    table: Any
+    lattice: Any = None
+    ends: Any = None
+    stretch: Any = None
+    checked: bool = static(default=False)
+
+    @property
+    def count(self) -> Any:
+        return self.size ** len(self.centre)
+
+    @property
+    def step(self) -> Array:
+        return (self.ends[1] - self.ends[0]) / (self.size - 1)
+
+    def _digits(self, k: Array) -> Array:
+        return digits(k, [jnp.asarray(self.size)] * len(self.centre))
+
+    def _tabled(self, index: Array) -> Array:
+        return jnp.asarray(self.table).at[:, index].get(mode="clip")
+
+    def node(self, k: Array) -> tuple[Array, Array]:
+        index = self._digits(k)[:, None]
+        z, weight = (None, None) if self.table is None else self._tabled(index)
+        if self.ends is not None:
+            step = self.step
+            grown = jnp.exp(self.ends[0] + step * index)
+            flag = True if self.lattice is None else self.lattice
+            z = pick(flag, self.stretch * (grown - 1 / grown) / 2, z)
+            weight = pick(flag, self.stretch * step * (grown + 1 / grown) / 2, weight)
+        assert z is not None and weight is not None
+        return self.centre + small.times(self.root, z), small.fold(jnp.multiply, weight)
+
+    def signature(self, k: Array) -> Array:
+        if not self.checked:
+            return jnp.zeros(0)
+        index = self._digits(k)
+        waves = jnp.concatenate([jnp.cos(_FREQUENCY * index), jnp.sin(_FREQUENCY * index)])
+        if self.table is not None:
+            z = self._tabled(index)[0]
+            waves = jnp.where(self.lattice, waves, jnp.concatenate([z / 3, z * z / 10]))
+        signs = 1 - 2 * (small.total(_parities(len(index)).T * index[:, None]) & 1)
+        return jnp.concatenate([waves, index == 0, index == self.size - 1, signs])
+
+    def moments(self, signature: Array) -> Array:
+        """Return the scaled first and second moments from a Gauss-Hermite sweep."""
+        return signature[: 2 * len(self.centre)]
+
+    def errors(self, signature: Array) -> tuple[Array, Array]:
+        """Return a lattice's error from its spacing, and the mass beyond each of its ends.
+
+        The trapezoid rule's error is the integrand's spectrum at twice the highest frequency that
+        the lattice can see. The spectrum near that highest frequency bounds it, even for a kink.
+        """
+        q = len(self.centre)
+        waves, faces = signature[: 4 * q].reshape(2, 2, q, -1)
+        amplitude = small.largest(jnp.sqrt(waves[0] ** 2 + waves[1] ** 2))
+        spacing = 2 * jnp.maximum(amplitude, small.largest(jnp.abs(signature[4 * q :])))
+        return spacing, faces / jnp.minimum(self.step, 1)
