@@ -8,6 +8,8 @@ import jax
 from remarg.distributions.discrete import Discrete
 from remarg.distributions.event_time import EventTime
 from remarg.errors import AccuracyError, FitError, RemargError, StructureError
+from remarg.inference.fit import Fit
+from remarg.inference.fitting import fit_map, fit_ml
 from remarg.likelihood.handler import marginalize
 from remarg.likelihood.likelihood import Likelihood, combine
 from remarg.quadrature.rules import GaussHermite, Laplace

@@ -1,0 +1,1 @@
+"""Maximum likelihood, posterior modes and NUTS on a likelihood."""

@@ -64,10 +64,8 @@ class Unreached:
         attached: dict[int, Summation] = {}
         loose: dict[str, dict[int, Any]] = {}
         for i in proved.numbers(["data"]):
-            site, left = proved.terms[i].site, proved.owners[i] < 0
-            mask = proved.traced.known("mask", site)
-            if mask is not None and mask.shape == left.shape:
-                left = left & mask
+            site = proved.terms[i].site
+            left = (proved.owners[i] < 0) & proved.traced.counted(proved.terms[i])
             if site in declared and declared[site].shape == left.shape and left.any():
                 attached[i] = Summation.of(np.where(left, declared[site], -1), size)
             elif left.any():

@@ -86,12 +86,10 @@ class Part:
         the automatic rules may be out of reach.
         """
         grouping, rule = self.proved.grouping, self.options.rule
-        wide = sum(map(self.traced.graph.size, self.sources("real"))) > 3 * len(self.subjects)
+        real = self.traced.select("real", self.proved.units).values()
+        wide = sum(map(self.traced.graph.size, real)) > 3 * len(self.subjects)
         kept = rule and rule.n == 1 and "data" in roles and (len(grouping.factors) > 1 or wide)
         return Layout(self.proved, roles, rule if kept else None, self.options.tol, averaged)
-
-    def sources(self, kind: str) -> list[int]:
-        return list(self.traced.select(kind, self.proved.units).values())
 
     @cached_property
     def marginal(self) -> Marginal:

@@ -98,7 +98,7 @@ class Parts(Sequence[Part]):
         """Return the axis along which the parts' values of a site follow one another, if any."""
         proved = self[0].proved
         units = proved.units.get(proved.traced.choices.aliases.get(name, name))
-        if units is not None and units.axes and units.view == proved.traced.sites[name].shape:
+        if units is not None and units.axes and not units.flat:
             return units.axes[0]
         shapes = np.array([part.traced.sites[name].shape for part in self])
         differing = np.flatnonzero((shapes != shapes[0]).any(axis=0))

@@ -7,6 +7,7 @@ components is cut into smooth pieces, which are enumerated like a discrete effec
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from math import log
 from typing import Any
 
 import jax.numpy as jnp
@@ -31,8 +32,9 @@ _LOCATION_SCALE = {
 _KINKED = {dist.Laplace: (), dist.AsymmetricLaplace: ("asymmetry",)}
 _MIXTURES = (dist.MixtureSameFamily, dist.MixtureGeneral)
 _PLAIN_MAPS = (transforms.AffineTransform, transforms.ExpTransform, transforms.SigmoidTransform)
-_RESOLVED = 26.0  # float64 tells a point from its bound only this far out, on the logit scale
-_BASELINE = 6.0
+# On the logit scale: as near to a bound as float64 is accurate, and a step back from there. Both
+# points are exact powers of two from the bound, so the slope between them is free of rounding.
+_RESOLVED, _BASELINE = 37 * log(2), 7 * log(2)
 
 
 @dataclass(frozen=True)

@@ -41,11 +41,7 @@ class Slot:
         x = points[self.depth] if self.part is None else points[self.depth][self.part]
         x = x[slice(*self.rows)]
         x = x if self.index is None else x[:, self.index]
-        view, axes = self.units.view, self.units.axes
-        if len(view) == 2 and len(self.shape) == 1 and np.prod(view) == self.shape[0]:
-            shape = view
-        else:
-            shape = self.shape
+        shape, axes = self.units.seen(self.shape), self.units.axes
         order = [axis for axis in range(len(shape)) if axis not in axes] + list(axes)
         x = x.reshape([shape[axis] for axis in order])
         return x.transpose(np.argsort(order)).reshape(self.shape)

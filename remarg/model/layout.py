@@ -205,6 +205,10 @@ class Layout:
             flat = tuple(None if owner is None else owner.ravel() for owner in owners)
             summation = Summation.of(self._proved.owners[term], self.stages[0].size)
             return [Share(term, 0, summation, flat)] if self._proved.terms[term].units else []
+        outermost = self._blocks[0].factor
+        if not self._proved.grouping.crossed and self._proved.terms[term].units:
+            pairs = zip(self._blocks, owners, strict=True)
+            owners = [self._proved.owners[term] if b.factor is outermost else o for b, o in pairs]
         shares, taken = [], np.False_
         for depth, owner in reversed(list(enumerate(owners))):
             if owner is not None and ((owner >= 0) & ~taken).any():

@@ -10,11 +10,11 @@ import numpy as np
 
 from remarg.model import checks
 from remarg.model.naming import Naming
-from remarg.model.subjects import reached_owners
 from remarg.model.tracing import Traced
 from remarg.program.graph import Var
 from remarg.structure import faults
-from remarg.structure.grouping import Grouping, group
+from remarg.structure.bystanders import nominal_owners
+from remarg.structure.grouping import Grouping, follow, group
 from remarg.structure.units import Claim, Proof, Term, Units
 
 
@@ -29,7 +29,7 @@ class Proved:
     Attributes
     ----------
     owners
-        For each term, the subject whose effects reach each element, or -1.
+        For each term, the subject of each element, or -1.
     """
 
     traced: Traced
@@ -70,9 +70,7 @@ def _claims(traced: Traced, naming: Naming) -> dict[str, Claim]:
 
     return {
         name: Claim(
-            tuple(
-                traced.vars[key] for key in [("real", name), ("code", name)] if key in traced.vars
-            ),
+            traced.sources(name),
             traced.vars["value", name],
             site.shape,
             site.plates,
@@ -95,6 +93,33 @@ def _attempt(traced: Traced, naming: Naming, targets: Collection[str]) -> Proof:
 def _is_indexed(traced: Traced, name: str) -> bool:
     value = traced.vars["value", name]
     return any(op.name == "gather" and op.inputs[0] == value for op in traced.graph.ops)
+
+
+def _owners(
+    traced: Traced, units: Mapping[str, Units], terms: Sequence[Term], grouping: Grouping
+) -> list[np.ndarray]:
+    graph, owners, gapped = traced.graph, [], {}
+    for number, term in enumerate(terms):
+        owner = np.broadcast_to(np.int32(-1), graph.shapes[term.var])
+        for factor in grouping.factors if grouping.crossed else grouping.factors[:1]:
+            if (unit := factor.owners[number]) is not None:
+                owner = (
+                    np.maximum(owner, follow(unit, factor.subject)) if grouping.crossed else unit
+                )
+        owners.append(owner)
+        if term.role == "data" and term.units and (traced.counted(term) & (owner < 0)).any():
+            gapped[number] = term.var
+    if gapped:
+        subjects = {
+            var: units[name].spread(factor.subject[index].astype(np.int32), graph.shapes[var])
+            for factor in grouping.factors
+            for name, index in factor.sites.items()
+            for var in traced.sources(name)
+        }
+        nominal = nominal_owners(graph, subjects, list(gapped.values()))
+        for number, owner in zip(gapped, nominal, strict=True):
+            owners[number] = np.where(owners[number] < 0, owner, owners[number])
+    return owners
 
 
 def prove(traced: Traced, naming: Naming, targets: Collection[str] = ()) -> Proved:
@@ -123,4 +148,4 @@ def prove(traced: Traced, naming: Naming, targets: Collection[str] = ()) -> Prov
         return str(naming.labels(name, axes[0])[unit] if len(axes) == 1 else unit)
 
     grouping = group(units, terms, label)
-    return Proved(traced, units, terms, grouping, reached_owners(terms, grouping, traced))
+    return Proved(traced, units, terms, grouping, _owners(traced, units, terms, grouping))

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import biject_to
@@ -20,6 +21,7 @@ from remarg.model.wrappers import integer_bounds, mask_of, scalar_support, unwra
 from remarg.program.build import mark
 
 Message = dict[str, Any]
+_ARRAYS = (jax.Array, np.ndarray, np.number, int, float)
 _LABELS = (dist.BernoulliProbs, dist.BernoulliLogits, dist.CategoricalProbs, dist.CategoricalLogits)
 
 
@@ -215,7 +217,7 @@ class Recorder(Messenger):
             if name.endswith("_unobserved"):
                 given = mark(self._blank((), bool), f"given {name}")
                 self.arrays["prior", name] = jnp.where(given, self.arrays["prior", name], 0)
-        batch, free = len(shape) - fn.event_dim, len(shape) - base.event_dim
+        batch, free = (len(shape) - max(d.event_dim, d.support.event_dim) for d in (fn, base))
         support, family = _support_kind(base, base.support), type(base).__name__
         self.sites[name] = Site(
             name, kind, shape, _plates(msg, batch), batch, free, support, family
@@ -244,10 +246,12 @@ class Recorder(Messenger):
                     self.arrays[end, name] = jnp.asarray(bound)
         if isinstance(base, EventTime):
             self.arrays["error", name] = base.integration_error(value)
+        if base.support.event_dim > base.event_dim:  # an interval, observed as a pair of bounds
+            return value.shape
         return jnp.broadcast_shapes(value.shape, fn.shape())
 
     def postprocess_message(self, msg: Message) -> None:
-        if msg["type"] == "deterministic" and isinstance(msg["value"], jax.typing.ArrayLike):
+        if msg["type"] == "deterministic" and isinstance(msg["value"], _ARRAYS):
             name, shape = msg["name"], jnp.shape(msg["value"])
             frames = msg["cond_indep_stack"]
             fits = all(len(shape) >= -f.dim and shape[f.dim] == f.size for f in frames)

@@ -1,6 +1,6 @@
 """Who the subjects are: their number, labels and weights, and which terms are theirs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -12,8 +12,8 @@ from remarg.model.arguments import as_array
 from remarg.model.naming import Naming
 from remarg.model.tracing import Traced, unknown_site
 from remarg.program.pytree import is_traced
-from remarg.structure.grouping import Grouping, follow
-from remarg.structure.units import Term, Units
+from remarg.structure.grouping import Grouping
+from remarg.structure.units import Units
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def identify(
     if grouping.factors and not grouping.crossed:
         sites = grouping.factors[0].sites
         whole = [name for name, index in sites.items() if np.array_equal(index, labels)]
-        shaped = [name for name in whole if len(units[name].view) == len(naming.dims[name])]
+        shaped = [name for name in whole if not units[name].flat]
         single = [(name, *units[name].axes) for name in shaped if len(units[name].axes) == 1]
         dim = next(filter(None, (naming.dims[name][axis] for name, axis in single)), dim)
         for name, axis in single:
@@ -136,17 +136,3 @@ def declared_owners(
             index.reshape(index.shape + (1,) * (len(shape) - index.ndim)), shape
         )
     return owners, count or 1 + max(int(index.max()) for index in owners.values())
-
-
-def reached_owners(terms: Sequence[Term], grouping: Grouping, traced: Traced) -> list[np.ndarray]:
-    """Return, for each term, the subject whose effects reach each element, or -1."""
-    result = []
-    for number, term in enumerate(terms):
-        owner = np.broadcast_to(np.int32(-1), traced.graph.shapes[term.var])
-        for factor in grouping.factors if grouping.crossed else grouping.factors[:1]:
-            if (unit := factor.owners[number]) is not None:
-                owner = (
-                    np.maximum(owner, follow(unit, factor.subject)) if grouping.crossed else unit
-                )
-        result.append(owner)
-    return result

@@ -14,6 +14,7 @@ from remarg.model import arguments
 from remarg.model.recorder import Choices, Recorder, Site
 from remarg.program.build import Builder
 from remarg.program.graph import Graph, Var
+from remarg.structure.units import Term
 
 _REPARAMETERISED = ("_decentered", "_base", "_normal", "_unwrapped")
 _NEEDS_VALUES = (
@@ -66,6 +67,15 @@ class Traced:
     def varies(self, what: str, name: str) -> bool:
         """Tell whether an effect reaches an array."""
         return self.vars.get((what, name)) in self.graph.varying
+
+    def sources(self, name: str) -> tuple[Var, ...]:
+        """Return the variables by which an effect is integrated."""
+        return tuple(self.vars[key] for key in [("real", name), ("code", name)] if key in self.vars)
+
+    def counted(self, term: Term) -> np.ndarray:
+        """Return which of a term's elements are not known to be masked."""
+        mask, shape = self.known("mask", term.site), self.graph.shapes[term.var]
+        return mask if mask is not None and mask.shape == shape else np.ones(shape, bool)
 
     def sparse(self) -> "Traced":
         """Return the same model with the known zeros in its products cut out."""

@@ -23,6 +23,10 @@ class Continuous(SumStage):
 
     reverse_only: bool = static()
 
+    def start(self) -> np.ndarray:
+        """Return where the mode search starts if it is told nothing."""
+        return np.full((self.dim, self.size), START)
+
     def ascend(self, task: Task, start: Array) -> Peak:
         def look(x: Array, last: Curvature) -> Local:
             if task.innermost and not self.reverse_only:

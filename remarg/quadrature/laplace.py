@@ -64,11 +64,15 @@ class Joint(Stage):
         terms = lambda point: task.integrand.terms((*task.points, point))  # noqa: E731
         return task.log_density(x), *bordered.examine(self.design, terms, x)
 
-    def _filled(self, value: float) -> Any:
+    def _filled(self, value: float, xp: Any = jnp) -> Any:
         if self.design is None:
-            return jnp.full((self.dim, self.size), value)
+            return xp.full((self.dim, self.size), value)
         factors = zip(self.design.dims, self.design.subject, strict=True)
-        return tuple(jnp.full((dim, len(subject)), value) for dim, subject in factors)
+        return tuple(xp.full((dim, len(subject)), value) for dim, subject in factors)
+
+    def start(self) -> Any:
+        """Return where the mode search starts if it is told nothing."""
+        return self._filled(START, np)
 
     def _spread(self, per_subject: Array) -> Any:
         design = self.design

@@ -98,9 +98,9 @@ def _unwrapped(graph: Graph, var: Var) -> np.ndarray:
     op, value = graph.producer.get(var), graph.values[var]
     if op is None:
         return value
-    if op.name == "select_n" and (test := graph.made_by(op.inputs[0], "lt")):
-        original = graph.values[op.inputs[1]]
-        wraps = test.inputs[0] == op.inputs[1] and graph.made_by(op.inputs[2], "add")
+    if op.name == "select_n" and (shifted := graph.made_by(op.inputs[-1], "add")):
+        negative, original = (graph.values[source] for source in op.inputs[:2])
+        wraps = shifted.inputs[0] == op.inputs[1] and np.all(negative == (original < 0))
         return original if wraps and host.compact(original).size > 1 else value
     if op.name in ("broadcast_in_dim", "concatenate", "convert_element_type", "reshape"):
         sources = [_unwrapped(graph, source) for source in op.inputs]

@@ -48,10 +48,21 @@ class Units:
     view: Shape
     axes: tuple[int, ...]
     plates: tuple[str, ...] = ()
+    flat: bool = False
 
     @property
     def count(self) -> int:
         return int(np.prod([self.view[axis] for axis in self.axes], dtype=int))
+
+    def seen(self, shape: Shape) -> Shape:
+        """Return the shape in which the units are cells, for the site or one of its sources."""
+        return self.view if self.flat else shape
+
+    def spread(self, per_unit: np.ndarray, shape: Shape) -> np.ndarray:
+        """Give each element of such an array its unit's value."""
+        seen = self.seen(shape)
+        cells = per_unit.reshape([size if a in self.axes else 1 for a, size in enumerate(seen)])
+        return np.broadcast_to(cells, seen).reshape(shape)
 
 
 @dataclass(frozen=True)
@@ -147,8 +158,8 @@ class Proof:
         """Look for several effects per subject laid end to end, as formula front ends do."""
         shape = self._claims[name].shape
         widths = [k for k in range(2, min(_LONGEST_FLAT, shape[0] // 2) + 1) if shape[0] % k == 0]
-        options = [Units((shape[0] // k, k), (0,)) for k in widths]
-        options += [Units((k, shape[0] // k), (1,)) for k in widths]
+        options = [Units((shape[0] // k, k), (0,), flat=True) for k in widths]
+        options += [Units((k, shape[0] // k), (1,), flat=True) for k in widths]
         self._views[name] += list(dict.fromkeys(option.view for option in options))
         self._walk_all()
         for option in sorted(options, key=lambda option: -option.count):

@@ -1,0 +1,54 @@
+"""Parameters at the edge of their support, which is infinitely far on the unconstrained scale."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from remarg.inference.objective import Objective, Point
+from remarg.quadrature.task import Effort
+
+_STRIDE = 1.5
+_FARTHEST = 60.0
+_LEVEL = 1e-7  # a change in the objective below this is none
+LOSS = 1e-5  # may be given up to put an estimate on its boundary: under 1% of a standard error
+
+
+@dataclass(frozen=True)
+class Scan:
+    """What lies along one coordinate in one direction.
+
+    Attributes
+    ----------
+    best
+        The highest point met, the first included.
+    edge
+        Where the objective levelled off, if it did.
+    """
+
+    best: Point
+    edge: Point | None
+
+
+def scan(
+    objective: Objective, effort: Effort, point: Point, j: int, sign: int, inward: bool
+) -> Scan:
+    """Stride along a coordinate until the objective has fallen away or has levelled off.
+
+    Going `inward` from an edge, a level stretch at the start is passed over.
+    """
+    best = last = point
+    level, noise = 0, _LEVEL + 1e-13 * abs(point.value)
+    for distance in np.arange(_STRIDE, _FARTHEST, _STRIDE):
+        z = point.z.copy()
+        z[j] += sign * distance
+        new = objective(z, effort, last, gradient=False)
+        best = new if new.value > best.value + noise else best
+        if not new.value > best.value - (0.5 if inward else 10 * LOSS):
+            return Scan(best, last if level and not inward else None)
+        flat = abs(new.value - last.value) < noise
+        if level and not flat and not inward:
+            return Scan(best, last)
+        level, last = level + 1 if flat else 0, new
+        if level > 3 and not inward:
+            return Scan(best, last)
+    return Scan(best, last if level else None)

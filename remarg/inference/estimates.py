@@ -1,0 +1,105 @@
+"""A point in the unconstrained space with its uncertainty, and functions of it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from remarg.inference.space import Space, site_values
+from remarg.likelihood.part import Part
+
+_STEP = 1e-3  # standard errors
+_LARGEST_SHOWN = 50  # elements of a deterministic site that a summary still lists
+Function = Callable[[np.ndarray], np.ndarray]
+
+
+def jacobian(function: Function, z: np.ndarray, basis: np.ndarray) -> np.ndarray:
+    """Return the change in a function per column of a basis, on a last axis."""
+    steps = _STEP / np.maximum(1, np.minimum(np.abs(basis).max(axis=0, initial=0), 100))
+    changes = [
+        (np.asarray(function(z + h * column), float) - function(z - h * column)) / (2 * h)
+        for h, column in zip(steps, basis.T, strict=True)
+    ]
+    return np.stack(changes, axis=-1) if changes else np.zeros((*np.shape(function(z)), 0))
+
+
+@dataclass(frozen=True)
+class Estimates:
+    """An estimate `z`, whose covariance is `basis @ basis.T`.
+
+    Attributes
+    ----------
+    pinned
+        For each coordinate, the sign of the edge at which it lies, or 0.
+    """
+
+    part: Part
+    kinds: tuple[str, ...]
+    z: np.ndarray
+    basis: np.ndarray
+    pinned: np.ndarray
+    whole: bool = True
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in self.__dataclass_fields__}
+
+    @cached_property
+    def space(self) -> Space:
+        return Space.of(self.part, self.kinds)
+
+    @cached_property
+    def names(self) -> list[str]:
+        """The sites that have an estimate: the parameters, then what is computed from them alone."""
+        traced = self.part.traced
+        derived = [name for name in traced.named("deterministic") if name not in self.part.hidden]
+        return self.space.names + [n for n in derived if self.whole or self._is_small(n)]
+
+    def _is_small(self, name: str) -> bool:
+        return np.prod(self.part.traced.sites[name].shape) <= _LARGEST_SHOWN
+
+    def values(self, z: np.ndarray) -> dict[str, np.ndarray]:
+        return site_values(self.part, self.space, z, self.names)
+
+    def errors(self, function: Function) -> np.ndarray:
+        """Return a function's standard errors, NaN where it is held by an estimate at an edge."""
+        errors = np.linalg.norm(jacobian(function, self.z, self.basis), axis=-1)
+        if self.pinned.any():
+            inside = np.where(self.pinned, self.pinned - 0.3, self.z)
+            held = np.abs(np.asarray(function(inside), float) - function(self.z))
+            errors = np.where(errors < 1e-4 * held, np.nan, errors)
+        return errors
+
+    @cached_property
+    def rows(self) -> dict[str, tuple[str, Any]]:
+        """Label the numbers that a table shows, with correlations in place of Cholesky entries."""
+        rows: dict[str, tuple[str, Any]] = {}
+        for name in self.names:
+            site = self.part.traced.sites[name]
+            if site.kind != "deterministic" or self._is_small(name):
+                for label, at in zip(
+                    self.part.naming.elements(name), np.ndindex(site.shape), strict=True
+                ):
+                    if site.support != "correlation" or at[-2] > at[-1]:
+                        rows[label] = (name, at)
+        return rows
+
+    def shown(self, z: np.ndarray) -> np.ndarray:
+        """Return the numbers of `rows`."""
+        names = list(dict.fromkeys(name for name, _ in self.rows.values()))
+        values = site_values(self.part, self.space, z, names)
+        for name in names:
+            if self.part.traced.sites[name].support == "correlation":
+                values[name] = values[name] @ np.swapaxes(values[name], -1, -2)
+        return np.array([values[name][at] for name, at in self.rows.values()], float)
+
+    def interval(self, function: Function, quantile: float) -> np.ndarray:
+        """Return Wald limits taken on the unconstrained scale, so that they respect any bounds."""
+        centre, slopes = function(self.z), jacobian(function, self.z, self.basis)
+        limits = np.full((len(centre), 2), np.nan)
+        for i in np.flatnonzero(np.isfinite(self.errors(function))):
+            way = self.basis @ slopes[i] / max(np.linalg.norm(slopes[i]), 1e-300)
+            ends = [function(self.z + sign * quantile * way)[i] for sign in (-1, 1)]
+            limits[i] = min(centre[i], *ends), max(centre[i], *ends)
+        return limits

@@ -1,0 +1,193 @@
+"""Maximum likelihood and posterior modes."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from remarg.errors import FitError, StructureError
+from remarg.inference import shape
+from remarg.inference.estimates import Estimates, jacobian
+from remarg.inference.fit import Fit
+from remarg.inference.objective import Objective, Point, Total
+from remarg.inference.restricted import Restricted
+from remarg.inference.search import Failed, Problem, Search, climb
+from remarg.inference.space import Space, unconstrain
+from remarg.likelihood.likelihood import Likelihood
+from remarg.likelihood.part import Part
+from remarg.model.tracing import unknown_site
+from remarg.quadrature.task import Effort
+
+FITTED = ("parameter", "param")
+MOST_PARAMETERS = 2000
+_QUIET_SECONDS = 5
+
+
+class _Watched:
+    """An objective that shows its progress once a search has taken a while."""
+
+    def __init__(self, objective: Objective, bar: Any) -> None:
+        self._objective, self._bar = objective, bar
+        self.efforts, self.size = objective.efforts, objective.size
+
+    def __call__(
+        self, z: np.ndarray, effort: Effort, near: Point | None = None, gradient: bool = True
+    ) -> Point:
+        point = self._objective(z, effort, near, gradient)
+        self._bar.set_postfix_str(f"log likelihood {point.log_likelihood:.3f}", refresh=False)
+        self._bar.update()
+        return point
+
+
+def require_likelihood(lik: Any) -> Part:
+    """Return the first part of what should be a bound likelihood."""
+    if not isinstance(lik, Likelihood):
+        raise StructureError(
+            f"Expected a Likelihood, not {type(lik).__name__}. Bind the data first: "
+            "marginalize(model, effects).bind(*args, **kwargs)."
+        )
+    return lik.parts[0]
+
+
+def problem(part: Part, space: Space, objective: Objective) -> Problem:
+    sites = space.sites
+    if len(sites) > MOST_PARAMETERS:
+        largest = max(space.layout, key=lambda entry: np.prod(entry[1]))[0]
+        raise FitError(
+            f"The model has {len(sites):,} parameters, most in {largest!r}, and the limit is "
+            f"{MOST_PARAMETERS:,}. Integrate that site out too, or use numpyro's own NUTS or SVI."
+        )
+    labels: list[str] = []
+    for name, free in space.layout:
+        elementwise = free == part.traced.sites[name].shape
+        labels += part.naming.elements(name) if elementwise else [name] * int(np.prod(free))
+
+    def describe(which: np.ndarray) -> str:
+        names = list(dict.fromkeys(np.array(labels)[which]))
+        return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+
+    bounded = np.array([part.traced.sites[name].support != "real" for name in sites], bool)
+    return Problem(objective, bounded, describe)
+
+
+def starting_point(part: Part, space: Space, start: Mapping[str, Any] | None) -> np.ndarray:
+    """Return the user's values where given, a param's initial value, and otherwise zero."""
+    free = part.function({}, part.traced.select("free", space.names)).on_host({})
+    z = space.join(free)
+    if start is None:
+        return z
+    return unconstrain(part, space, part.values("start", start, space.names, ()), z)
+
+
+def maximise(
+    part: Part, space: Space, objective: Objective, total: Any, start: Any, tries: int | None = None
+) -> Search:
+    """Return a finished search, or raise `FitError` or `AccuracyError`."""
+    z = starting_point(part, space, start)
+    with tqdm(desc="fitting", unit=" evaluations", delay=_QUIET_SECONDS, leave=False) as bar:
+        try:
+            task = problem(part, space, _Watched(objective, bar))
+            search = climb(task, z, tries or shape.starts(part))
+            search.approach(0.05)
+            search.finish()
+        except Failed as failure:
+            total.require(failure.point)
+            raise FitError(
+                "The log likelihood or its gradient is not finite at any starting point that was "
+                f"tried for {space.names}. Give starting values with `start=`."
+            ) from None
+    total.require(search.point)
+    return search
+
+
+def sandwich(total: Total, search: Search, basis: np.ndarray) -> np.ndarray:
+    """Return a root of the cluster-robust covariance, from a root of the model-based one."""
+    point, effort = search.point, search.working
+
+    def terms(z: np.ndarray) -> np.ndarray:
+        return total.contributions(total(z, effort, point, gradient=False))[0]
+
+    scores, times = jacobian(terms, point.z, basis), total.contributions(point)[1]
+    scores = scores[times > 0] * np.sqrt(times[times > 0, None])
+    values, vectors = np.linalg.eigh(total.parts.add_up(scores.T @ scores))
+    return basis @ vectors * np.sqrt(np.maximum(values, 0))
+
+
+def _reml_sites(part: Part, space: Space, reml: str | Iterable[str]) -> tuple[str, ...]:
+    names = (reml,) if isinstance(reml, str) else tuple(reml)
+    for name in names:
+        if name not in space.names:
+            raise StructureError(f"In `reml`: {unknown_site(name, space.names, 'parameter')}")
+    real = all(part.traced.sites[name].support == "real" for name in names)
+    if not (real and shape.is_gaussian_in(part, names)):
+        raise StructureError(
+            f"REML needs a Gaussian model whose mean is linear in unconstrained {list(names)}. "
+            "Leave `reml` out to fit by maximum likelihood."
+        )
+    return names
+
+
+def fit(
+    lik: Likelihood,
+    method: str,
+    start: Mapping[str, Any] | None = None,
+    robust: bool = False,
+    reml: str | Iterable[str] = (),
+    tries: int | None = None,
+) -> Fit:
+    part = lik.parts[0]
+    space = Space.of(part, FITTED)
+    if method != "MAP":
+        shape.require_integrated(part, space.names)
+    total = Total(lik.parts, space, (1, 0) if method == "MAP" else None)
+    fixed = _reml_sites(part, space, reml) if reml else ()
+    restricted = Restricted(total, np.isin(space.sites, fixed)) if fixed else None
+    search = maximise(part, space, restricted or total, total, start, tries)
+    point, basis = search.point, search.metric.basis
+    basis = sandwich(total, search, basis) if robust else basis
+    if restricted and not robust:
+        basis = restricted.decoupled(point, basis)
+    estimates = Estimates(part, FITTED, point.z, basis, search.pinned, len(lik.parts) == 1)
+    return Fit(
+        lik, "REML" if fixed else method, float(point.log_likelihood), robust, estimates, fixed
+    )
+
+
+def fit_ml(
+    lik: Likelihood,
+    *,
+    start: Mapping[str, Any] | None = None,
+    robust: bool | None = None,
+    reml: str | Iterable[str] = (),
+) -> Fit:
+    """Maximise the marginal likelihood. The priors give the parameters' supports and nothing else.
+
+    Parameters
+    ----------
+    start
+        Constrained starting values for some or all sites. None are needed.
+    robust
+        Whether to give cluster-robust (sandwich) standard errors. By default, only under `weights`.
+    reml
+        For a Gaussian model, the sites of the fixed coefficients: integrate them out too, under a
+        flat prior, as ``lmer`` does by default.
+
+    Raises
+    ------
+    FitError
+        If there is no maximum, or no single one, or a random effect is not integrated out.
+    AccuracyError
+        If an integral cannot be verified at the maximum.
+    """
+    weighted = require_likelihood(lik).subjects.weights is not None
+    return fit(lik, "ML", start, weighted if robust is None else robust, reml)
+
+
+def fit_map(lik: Likelihood, *, start: Mapping[str, Any] | None = None) -> Fit:
+    """Find the posterior mode on the constrained scale, with no Jacobian, as `AutoDelta` does.
+
+    The standard errors come from the curvature of the log posterior.
+    """
+    require_likelihood(lik)
+    return fit(lik, "MAP", start)

@@ -1,0 +1,320 @@
+"""Find an objective's maximum on cheap rules, and verify it on the accurate one."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from remarg.errors import FitError
+from remarg.inference import boundary
+from remarg.inference.ascent import ascend
+from remarg.inference.metric import LARGE, Metric, measure, shortened
+from remarg.inference.objective import Objective, Point
+from remarg.quadrature.task import Effort
+
+_ROUNDS = 30
+CLOSE = 0.003  # standard errors: how near the optimum a verified estimate is
+_WEAK = 1.0  # a bounded parameter with a larger error on its free scale may be at an edge
+_MOST_INFLATION = 3e7
+
+
+@dataclass(frozen=True)
+class Problem:
+    """An objective and what is known about its coordinates.
+
+    Attributes
+    ----------
+    bounded
+        Which coordinates belong to a constrained parameter.
+    describe
+        Names the flagged coordinates in a message.
+    """
+
+    objective: Objective
+    bounded: np.ndarray
+    describe: Callable[[np.ndarray], str]
+
+
+class Failed(Exception):
+    """The objective cannot be evaluated at a point that matters."""
+
+    def __init__(self, point: Point) -> None:
+        self.point = point
+
+
+class Search:
+    """One climb from one start.
+
+    Attributes
+    ----------
+    pinned
+        For each coordinate, the sign of the edge at which it is held, or 0.
+    working
+        The cheapest rule that was found to give the same estimates as the verified one.
+    """
+
+    def __init__(self, problem: Problem, start: Point, rung: int = 0) -> None:
+        self.problem, self.objective, self.bounded = problem, problem.objective, problem.bounded
+        self.point, self.rung = start, rung
+        self.pinned = np.zeros(len(start.z), int)
+        self.metric = Metric(np.eye(len(start.z)) / np.sqrt(self.objective.size), np.zeros(0))
+        self.working, self._fresh = self.effort, True
+
+    @property
+    def effort(self) -> Effort:
+        return self.objective.efforts[self.rung]
+
+    @property
+    def distance(self) -> float:
+        return self.metric.length(self.point.gradient)
+
+    def _at(self, z: np.ndarray) -> Point:
+        return self.objective(z, self.effort, self.point)
+
+    def ascend(self, gain: float, most: int = 200) -> None:
+        basis = shortened(self.metric.basis, self.bounded, 1.0)
+        self.point = ascend(self.objective, self.effort, self.point, basis, gain, most)
+
+    def _measure(self, effort: Effort | None = None) -> None:
+        basis, effort = self.metric.basis, effort or self.effort
+        if self._fresh:
+            basis = np.diag(
+                np.maximum(self.metric.errors / np.maximum(self.metric.inflation, 1), 1e-300)
+            )
+            basis = basis[:, self.pinned == 0]
+        self.metric = measure(self.objective, effort, self.point, basis, self.bounded, self._fresh)
+        self._fresh = False
+        if (inflation := self.metric.inflation).max(initial=0) > _MOST_INFLATION:
+            raise self.unidentified(inflation > 0.01 * inflation.max())
+
+    def unidentified(self, which: np.ndarray) -> FitError:
+        return FitError(
+            f"The data do not identify {self.problem.describe(which)}: the likelihood is flat in "
+            "some direction. Drop or fix a redundant parameter, or use fit_map with proper priors."
+        )
+
+    def _newton(self, close: float) -> bool:
+        """Take Newton steps on the current metric while they shrink quickly; tell if it arrived."""
+        for _ in range(8):
+            if (distance := self.distance) < close:
+                return True
+            step = shortened(self.metric.step(self.point.gradient), self.bounded, 2.0)
+            new = self._at(self.point.z + step)
+            # On a cheap rule the value is rougher than the gradient, so it only vetoes.
+            if not new.value > self.point.value - 0.5 - distance:
+                return False
+            if (remaining := self.metric.length(new.gradient)) < distance:
+                self.point = new
+            if remaining > 0.6 * distance:
+                return remaining < close
+        return self.distance < close
+
+    def _leave_saddle(self) -> None:
+        direction = shortened(self.metric.basis[:, 0], self.bounded, 1.0)
+        direction = direction * (1 if direction.sum() >= 0 else -1)
+        for length in (1, -1, 0.2, -0.2):
+            if (new := self._at(self.point.z + length * direction)).value > self.point.value + 1e-7:
+                self.point = new
+                return
+
+    def _mind_edges(self) -> bool:
+        """Pin the coordinates whose best value is an edge, and free those whose best is not."""
+        changed = False
+        for j in np.flatnonzero(self.pinned):
+            found = boundary.scan(self.objective, self.effort, self.point, j, -self.pinned[j], True)
+            if found.best.value > self.point.value + 3 * boundary.LOSS:
+                self.point, self.pinned[j], changed = self._at(found.best.z), 0, True
+        errors = self.metric.errors
+        for j in np.flatnonzero(self.bounded & (errors > _WEAK) & (self.pinned == 0)):
+            sides = {
+                sign: boundary.scan(self.objective, self.effort, self.point, j, sign, False)
+                for sign in (-1, 1)
+            }
+            best = max((side.best for side in sides.values()), key=lambda point: point.value)
+            edges = {s: side.edge for s, side in sides.items() if side.edge is not None}
+            edges = {s: e for s, e in edges.items() if e.value > best.value - boundary.LOSS}
+            if edges:
+                # Where both ways are level, stay put, and face the far edge for the next look.
+                sign = next(iter(edges)) if len(edges) == 1 else 1 if self.point.z[j] > 0 else -1
+                best, self.pinned[j] = edges[sign] if len(edges) == 1 else self.point, sign
+            if edges or best.value > self.point.value + boundary.LOSS:
+                new = self._at(best.z)
+                self.point, changed = new if np.isfinite(new.value) else self.point, True
+        if changed:
+            scale = np.where(
+                self.bounded,
+                self.objective.size**-0.5,
+                errors / np.maximum(self.metric.inflation, 1),
+            )
+            self.metric, self._fresh = (
+                Metric(np.diag(scale)[:, self.pinned == 0], np.zeros(0)),
+                True,
+            )
+        return changed
+
+    def _use(self, rung: int) -> Point:
+        self.rung = rung
+        self.point = self._at(self.point.z)
+        if not np.isfinite(self.point.value):
+            if self.effort.verify:
+                raise Failed(self.point)
+            return self._use(len(self.objective.efforts) - 1)
+        return self.point
+
+    def _refine_rule(self, close: float) -> bool:
+        """Move to a finer rule if that would move the estimate; tell whether it did."""
+        if self.effort.verify:
+            return False
+        rung, rough = self.rung, self.point
+        if self.metric.length(self._use(rung + 1).gradient - rough.gradient) > close:
+            return True
+        self.rung, self.point = rung, rough
+        return False
+
+    def approach(self, close: float) -> None:
+        """Climb until the Newton step is short, on the current rule or, if stuck, a finer one."""
+        for _ in range(_ROUNDS):
+            before = self.point.value
+            self._measure()
+            if self.metric.bends.min(initial=1) < -1e-3:
+                self._leave_saddle()
+            arrived = self.metric.definite and self._newton(close)
+            if not arrived:
+                self.ascend(1e-3 if self.distance > 0.1 else 1e-7)
+            if self._mind_edges():
+                self.ascend(1e-3)
+            elif arrived:
+                return
+            elif (
+                self.point.value < before + 1e-3
+                and self.distance > close
+                and not self.effort.verify
+            ):
+                self._use(self.rung + 1)
+            elif self.point.value < before + 1e-6:
+                self.require_maximum()
+        raise self._unconverged()
+
+    def _unconverged(self) -> FitError:
+        step = np.abs(self.metric.step(self.point.gradient)) / np.maximum(
+            self.metric.errors, 1e-300
+        )
+        step = step * np.maximum(self.metric.inflation, 1)
+        return FitError(
+            f"The fit did not converge in {self.problem.describe(step >= 0.3 * step.max())}. The "
+            "likelihood may have no maximum, or no single one. Give starting values with `start=`, "
+            "simplify the model, or use fit_map with proper priors."
+        )
+
+    def finish(self) -> None:
+        """Converge on a rule that is fine enough, measure the curvature there, and verify."""
+        verified = len(self.objective.efforts) - 1
+        for _ in range(_ROUNDS):
+            if not self._newton(CLOSE / 3):
+                self.approach(CLOSE / 3)
+            if self._refine_rule(CLOSE / 3):
+                continue
+            rung, rough, self.working = self.rung, self.point, self.effort
+            self._measure()
+            if not (self.metric.definite and self.metric.agrees(30) and self.distance < CLOSE):
+                self.approach(CLOSE / 3)
+                self.require_maximum()
+                continue
+            self.require_maximum()
+            point = rough if rung == verified else self._use(verified)
+            if self.distance < CLOSE:
+                return
+            # The cheap rules agreed with each other but not with the truth.
+            far = self.metric.length(point.gradient - rough.gradient) > 30 * CLOSE
+            if not far and self._newton(CLOSE):
+                return
+            self._use(
+                verified
+                if far and self.objective.efforts[rung].lattice
+                else min(rung + 2, verified)
+            )
+        raise self._unconverged()
+
+    def require_maximum(self) -> None:
+        """Raise unless the objective falls away in every direction, as its curvature says."""
+        point, basis, errors = self.point, self.metric.basis, self.metric.errors
+        if not basis.shape[1] or self._is_quadratic():
+            return
+        for j in np.flatnonzero((errors > 0) & ~self.bounded):
+            way = basis @ basis[j] / errors[j]
+            if np.abs(way[self.bounded]).max(initial=0) > 3:
+                way = np.where(self.bounded, 0, way)
+            ends = [self.objective(point.z + t * way, self.effort, point, False) for t in (-2, 2)]
+            level = [end.value > point.value - 0.02 for end in ends]
+            if all(level) and self.metric.definite:
+                raise self.unidentified(np.abs(way) > 0.5 * errors)
+            if any(level) and not all(level) and self.distance < 0.05:
+                raise FitError(
+                    f"The likelihood keeps rising as {self.problem.describe(np.abs(way) > 0.8 * errors)} "
+                    "grows without bound, so there is no estimate. The outcomes are probably "
+                    "separated by a covariate: drop it, or use fit_map with a proper prior."
+                )
+        if self.distance < CLOSE and self.metric.definite:
+            self._newton(1e-6)
+            finer = measure(
+                self.objective, self.effort, self.point, basis, self.bounded, fineness=0.2
+            )
+            wild = self.bounded & (errors > 300)
+            if not finer.agrees(2) or wild.any():
+                way = finer.basis[:, 0 if finer.bends[0] <= 0.5 else -1]
+                involved = np.abs(way) > 0.3 * np.maximum(errors, finer.errors)
+                raise self.unidentified((involved | wild) & (errors > 0))
+
+    def _is_quadratic(self) -> bool:
+        """Test cheaply that a standard error along every column changes the gradient as it should."""
+        basis = self.metric.basis
+        if (
+            self.objective.size < LARGE
+            and basis.shape[1] < 4
+            or self.metric.errors[self.bounded].max(initial=0) > _WEAK
+        ):
+            return False
+        ends = [self._at(self.point.z + sign * basis.sum(axis=1)) for sign in (-1, 1)]
+        return all(
+            np.isfinite(end.value) and np.abs(basis.T @ end.gradient + sign).max() < 0.5
+            for sign, end in zip((-1, 1), ends, strict=True)
+        )
+
+
+def _first_point(objective: Objective, starts: Sequence[np.ndarray]) -> tuple[Point, int]:
+    for rung in sorted({0, len(objective.efforts) - 1}):
+        for z in starts:
+            if np.isfinite((point := objective(z, objective.efforts[rung])).value):
+                return point, rung
+    raise Failed(objective(starts[0], objective.efforts[-1]))
+
+
+def climb(problem: Problem, start: np.ndarray, tries: int) -> Search:
+    """Return the best of several rough searches, the first of them from `start`."""
+    objective, rng = problem.objective, np.random.default_rng(0)
+    sizes = [0.1] * 3 + [1.0] * 8 + [1e-4, 1e-8, 1e-12]
+    nearby = [
+        start + size * np.abs(rng.normal(size=len(start))) * (-1) ** (i % 4 == 3)
+        for i, size in enumerate(sizes)
+    ]
+    best = Search(problem, *_first_point(objective, [start, *nearby]))
+    best.ascend(2.0 if tries == 1 else 1e-2)
+    if tries == 1:
+        return best
+    first = best.point
+    axes = np.eye(len(start)) / np.sqrt(objective.size)
+    local = measure(objective, best.effort, first, axes, problem.bounded, rescale=True)
+    # A parameter's natural size: its estimate, or what one subject alone would say of it.
+    alone = local.errors / np.maximum(local.inflation, 1) * np.sqrt(objective.size)
+    scale = np.where(
+        problem.bounded, 1.0, np.maximum(np.abs(first.z - start), np.minimum(alone, 1))
+    )
+    for attempt in range(1, tries):
+        z = (first.z if attempt % 2 else start) + scale * rng.normal(size=len(start))
+        point = objective(z, best.effort)
+        if np.isfinite(point.value):
+            other = Search(problem, point, best.rung)
+            other.metric = Metric(axes * scale, np.zeros(0))
+            other.ascend(1e-2, most=60)
+            best = other if other.point.value > best.point.value + 0.05 else best
+    return best

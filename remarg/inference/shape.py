@@ -1,0 +1,106 @@
+"""What a model's program says about the shape of its likelihood."""
+
+from collections.abc import Collection
+
+from remarg.errors import FitError
+from remarg.likelihood.part import Part
+from remarg.program.graph import Graph, Var
+from remarg.quadrature.discrete import Finite
+from remarg.structure.degree import degrees
+
+_WAVES = ("sin", "cos", "tan")
+_FEW_ELEMENTS = 300_000
+
+
+def _predictors(graph: Graph, sources: Collection[Var], terms: list[Var]) -> set[Var]:
+    """Return the linear combinations of the sources that go into nonlinear steps of the terms."""
+    degree, found = degrees(graph, sources), set()
+    for op in graph.needed(terms, sources):
+        nonlinear = any(degree.get(var, 0) > 1 for var in op.outputs)
+        for var in op.inputs if nonlinear else ():
+            while degree.get(var) == 1 and var not in sources:
+                inputs = [v for v in graph.producer[var].inputs if degree.get(v)]
+                if len(inputs) > 1:
+                    break
+                var = inputs[0]
+            found |= {var} if degree.get(var) == 1 else set()
+    return found
+
+
+def starts(part: Part) -> int:
+    """Return how many starts a search deserves: one, if the model has the form of a GLMM."""
+    traced, graph = part.traced, part.traced.graph
+    terms = [part.proved.terms[i].var for i in part.proved.numbers(["data"])]
+    values = traced.select("value", traced.named("parameter", "param"))
+    real = [var for name, var in values.items() if traced.sites[name].support == "real"]
+    sources = {*real, *traced.select("value", part.proved.units).values()}
+    ops = graph.needed(terms, [*sources, *values.values()])
+    used = {var for op in ops for var in op.inputs}
+    scales = used.intersection(values.values()) - sources
+    plain = (
+        len(_predictors(graph, sources, terms)) <= 1
+        and len(scales) <= 1
+        and not any(op.name in _WAVES for op in ops)
+        and not any(isinstance(stage, Finite) for stage in part.stages)
+    )
+    work = sum(graph.size(op.outputs[0]) for op in ops if op.outputs[0] in graph.varying)
+    for stage in part.stages:
+        work *= 3 ** min(stage.dim, 4)
+    return 1 if plain else 16 if work < _FEW_ELEMENTS else 4
+
+
+def require_integrated(part: Part, names: Collection[str]) -> None:
+    """Refuse to maximise over a random effect, whose prior the likelihood would ignore."""
+    traced, graph = part.traced, part.traced.graph
+    terms = [part.proved.terms[i].var for i in part.proved.numbers(["data", "prior"])]
+    values = traced.select("value", names)
+    for name, var in values.items():
+        reached = graph.reached([var])
+        governed = [
+            n for n, v in traced.select("prior", names).items() if v in reached and n != name
+        ]
+        if governed and reached.isdisjoint(terms):
+            effect = governed[0]
+        else:
+            effect = _scaled_vector(part, name, values)
+        if effect is not None:
+            raise FitError(
+                f"Site {effect!r} is a random effect governed by {name!r}, but it is not integrated "
+                "out, and maximum likelihood would ignore its distribution. Add it to the effects "
+                "of marginalize, or use remarg.nuts."
+            )
+
+
+def _scaled_vector(part: Part, scale: str, values: dict[str, Var]) -> str | None:
+    """Return a vector that enters only as a multiple of a scale: a non-centred effect."""
+    traced, graph = part.traced, part.traced.graph
+    if traced.sites[scale].support != "bounded" or graph.size(values[scale]) > 1:
+        return None
+    for op in graph.ops:
+        if op.name == "mul" and values[scale] in op.inputs:
+            for name, var in values.items():
+                once = (
+                    sum(values[scale] in other.inputs for other in graph.needed(_data(part))) == 1
+                )
+                if (
+                    var in op.inputs
+                    and graph.size(var) > 1
+                    and traced.sites[name].support == "real"
+                    and once
+                ):
+                    return name
+    return None
+
+
+def _data(part: Part) -> list[Var]:
+    return [part.proved.terms[i].var for i in part.proved.numbers(["data"])]
+
+
+def is_gaussian_in(part: Part, names: Collection[str]) -> bool:
+    """Tell whether the log density is quadratic in the effects and these parameters together."""
+    traced = part.traced
+    sources = [*traced.select("value", names).values()]
+    sources += [var for name in part.proved.units for var in traced.sources(name)]
+    degree = degrees(traced.graph, sources)
+    terms = part.proved.numbers(["data", "prior"])
+    return all(degree.get(part.proved.terms[i].var, 0) <= 2 for i in terms)

@@ -1,0 +1,101 @@
+"""The parameters as one unconstrained vector."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from remarg.errors import FitError
+from remarg.likelihood.part import Part
+from remarg.program import function
+from remarg.program.pytree import record, static
+
+
+@record
+class Space:
+    """Maps a vector to the parameters, their log prior and the log Jacobian.
+
+    Attributes
+    ----------
+    layout
+        The name and unconstrained shape of each site in the vector, in order.
+    """
+
+    layout: tuple[tuple[str, tuple[int, ...]], ...] = static()
+    function: function.Function
+
+    @classmethod
+    def of(cls, part: Part, kinds: Collection[str]) -> "Space":
+        """Return the space of the sites of some kinds; any others keep their initial values."""
+        traced = part.traced
+        names = [name for name in traced.named(*kinds) if name not in part.hidden]
+        for name in names:
+            if traced.sites[name].is_discrete:
+                raise FitError(
+                    f"Site {name!r} is discrete, so it cannot be fitted. Add it to the effects "
+                    "that are integrated out or, if it is an outcome, pass its observations."
+                )
+        free = traced.select("free", names)
+        priors = [name for name in names if not traced.varies("prior", name)]
+        found = {
+            "value": part.proved.inputs,
+            "prior": traced.select("prior", priors),
+            "jacobian": traced.select("jacobian", priors),
+        }
+        outputs = {(what, name): var for what, some in found.items() for name, var in some.items()}
+        layout = tuple((name, traced.graph.shapes[var]) for name, var in free.items())
+        return cls(layout, function.extract(traced.graph, free, outputs, free.values()))
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name, _ in self.layout]
+
+    @property
+    def sites(self) -> np.ndarray:
+        """The site of each coordinate."""
+        sizes = [np.prod(shape, dtype=int) for _, shape in self.layout]
+        return np.repeat(np.array(self.names, object), np.array(sizes, int))
+
+    def split(self, z: Any) -> dict[str, Any]:
+        pieces, start = {}, 0
+        for name, shape in self.layout:
+            size = int(np.prod(shape, dtype=int))
+            pieces[name], start = z[start : start + size].reshape(shape), start + size
+        return pieces
+
+    def join(self, pieces: Mapping[str, Any]) -> np.ndarray:
+        return np.concatenate([np.zeros(0), *(np.ravel(pieces[name]) for name in self.names)])
+
+    def _arrays(self, z: Any, what: str) -> dict[str, Any]:
+        wanted = [key for key in self.function.code.outputs if key[0] == what]
+        run = self.function.on_host if isinstance(z, np.ndarray) else self.function
+        return {name: array for (_, name), array in run(self.split(z), wanted).items()}
+
+    def params(self, z: Any) -> dict[str, Any]:
+        """Return the inputs of the likelihood."""
+        return self._arrays(z, "value")
+
+    def log_prior(self, z: Any) -> Any:
+        return sum(array.sum() for array in self._arrays(z, "prior").values())
+
+    def log_jacobian(self, z: Any) -> Any:
+        return sum(self._arrays(z, "jacobian").values())
+
+
+def unconstrain(
+    part: Part, space: Space, values: Mapping[str, Any], others: np.ndarray
+) -> np.ndarray:
+    """Return the vector with these constrained values, and with `others` where none is given."""
+    params = part.params({**site_values(part, space, others, space.names), **values})
+    inverse = part.function({}, part.traced.select("inverse", space.names)).on_host(params)
+    return np.nan_to_num(space.join(inverse), posinf=20, neginf=-20)
+
+
+def site_values(part: Part, space: Space, z: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
+    """Return the values of sites that no effect reaches, deterministic ones included."""
+
+    def make() -> function.Function:
+        free, values = part.traced.select("free", space.names), part.traced.select("value", names)
+        return function.extract(part.traced.graph, free, values, free.values())
+
+    return part.cached(("sites", space.layout, tuple(names)), make).on_host(space.split(z))
