@@ -16,6 +16,7 @@ from remarg.likelihood.part import Part
 from remarg.likelihood.parts import Parts
 from remarg.program.function import on_device
 from remarg.program.processes import in_threads
+from remarg.program.steered import steered
 from remarg.quadrature.continuous import Continuous, cheap_efforts
 from remarg.quadrature.laplace import Joint
 from remarg.quadrature.task import Effort
@@ -68,7 +69,7 @@ def log_density(
     return value, (total, result)
 
 
-@jax.jit
+@steered
 def _evaluate(
     marginal: Marginal, space: Space, z: Any, effort: Effort, start: Any, weights: Any, slope: Any
 ) -> tuple[Any, Any]:
@@ -112,7 +113,9 @@ class Total:
         start = cold_start(part, device)
         if start is not None and near is not None and np.isfinite(near.value):
             start = near.details[number].centre
-        sums, result = _evaluate(marginal, self._space, z, effort, start, weights, slope)
+        sums, result = _evaluate(
+            marginal, self._space, z, effort, start, weights, slope, device=device
+        )
         return np.asarray(sums), result
 
     def __call__(

@@ -12,6 +12,7 @@ from jax import Array
 from remarg.likelihood.part import Part
 from remarg.model.integrand import Integrand, Readout
 from remarg.program.pytree import record, static
+from remarg.program.steered import steered
 from remarg.quadrature.laplace import Joint
 from remarg.quadrature.task import Effort, Task, rounding
 
@@ -49,7 +50,7 @@ class _Powers:
         )
 
 
-@jax.jit
+@steered
 def _average(integrand: Integrand, powers: _Powers, params: Any, effort: Effort) -> Any:
     task = Task(integrand.given(params), effort)
     powers = _Powers(powers.readout.given(params), powers.origin, powers.classes)
@@ -57,7 +58,7 @@ def _average(integrand: Integrand, powers: _Powers, params: Any, effort: Effort)
     return (error <= effort.tol + 2 * rounding(value)) & jnp.isfinite(value), error, means
 
 
-@jax.jit
+@steered
 def _modes(
     integrand: Integrand, peaked: Integrand, readout: Readout, params: Any, effort: Any
 ) -> Any:

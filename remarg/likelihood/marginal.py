@@ -13,7 +13,8 @@ from remarg.model.integrand import Integrand
 from remarg.model.proved import Proved
 from remarg.model.summation import Summation
 from remarg.program import function
-from remarg.program.pytree import record, static
+from remarg.program.pytree import is_traced, record, static
+from remarg.program.steered import kernel, steered
 from remarg.quadrature.discrete import Finite
 from remarg.quadrature.task import Effort, Task, rounding
 
@@ -77,7 +78,7 @@ class Unreached:
         return function.on_device(cls(size, terms, attached, loose))
 
     def __call__(self, params: Mapping[str, Any]) -> tuple[Any, dict[str, Array]]:
-        values = self.terms(params)
+        values = kernel(self.terms)(params)
         attached = sum(summation(values[i]) for i, summation in self.attached.items())
         return attached, {
             site: jnp.concatenate(
@@ -129,11 +130,46 @@ def _once_differentiable(params: Any) -> Any:
 _once_differentiable.defvjp(lambda params: (_no_derivative(params), None), lambda _, ct: (ct,))
 
 
-@jax.jit
-def evaluate(
-    marginal: Marginal, params: Mapping[str, Any], effort: Effort
-) -> tuple[Evaluation, Array]:
-    """Return the evaluation and its total, with NaN for each subject that is not acceptable."""
+@steered
+def _evaluate(marginal: Marginal, params: Any, effort: Effort) -> tuple[Evaluation, Array]:
     result = marginal(_once_differentiable(params), effort)
     result = result._replace(value=result.value * jnp.where(result.ok, 1, jnp.nan))
     return result, result.total(marginal.multipliers)
+
+
+def _linearised(marginal: Marginal, params: Any, effort: Effort) -> tuple[Any, Any, Evaluation]:
+    def differentiable(params: Any) -> tuple[Any, Evaluation]:
+        result, total = _evaluate(marginal, params, effort)
+        return (result.value, result.loose, total), result
+
+    return jax.vjp(differentiable, params, has_aux=True)
+
+
+@steered
+def _gradient(marginal: Marginal, params: Any, effort: Effort, cotangents: Any) -> Any:
+    return _linearised(marginal, params, effort)[1](cotangents)
+
+
+def evaluate(marginal: Marginal, params: Any, effort: Effort) -> tuple[Evaluation, Array]:
+    """Return the evaluation and its total, with NaN for each subject that is not acceptable."""
+    real = all(jnp.issubdtype(value.dtype, jnp.floating) for value in params.values())
+    if is_traced(marginal) or not (is_traced(params) and real):
+        return _evaluate(marginal, params, effort)
+
+    # Under a bare `grad` the values are concrete, and then nothing large need be compiled.
+    @jax.custom_vjp
+    def at(params: Any) -> tuple[Evaluation, Array]:
+        return _evaluate(marginal, params, effort)
+
+    def forward(params: Any) -> tuple[Any, Any]:
+        if not is_traced(params):
+            return jax.tree.map(jnp.asarray, _evaluate(marginal, params, effort)), params
+        (*_, total), pull, result = _linearised(marginal, params, effort)
+        return (result, total), pull
+
+    def backward(saved: Any, cotangents: tuple[Evaluation, Array]) -> Any:
+        used = (cotangents[0].value, cotangents[0].loose, cotangents[1])
+        return saved(used) if callable(saved) else _gradient(marginal, saved, effort, used)
+
+    at.defvjp(forward, backward)
+    return at(params)

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -18,6 +17,7 @@ from remarg.model.integrand import Integrand
 from remarg.model.summation import Summation
 from remarg.program import function
 from remarg.program.pytree import record
+from remarg.program.steered import steered
 
 PLUG_IN_POINTS = ("prior_mean", "posterior_mean", "posterior_mode")
 Params = Mapping[str, Any]
@@ -50,7 +50,7 @@ class AtValues:
         return jnp.zeros(self.unreached.size) + reached + attached, loose
 
 
-_at_values = jax.jit(AtValues.__call__)
+_at_values = steered(AtValues.__call__)
 
 
 def effect_values(part: Part, effects: Params, sampled: bool) -> dict[str, Any]:
@@ -131,7 +131,7 @@ def expected_log(part: Part, params: Params) -> np.ndarray:
     return total
 
 
-_unreached = jax.jit(Unreached.__call__)
+_unreached = steered(Unreached.__call__)
 
 
 @record

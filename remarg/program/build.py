@@ -48,7 +48,7 @@ class Builder:
                 return self._constant(var.val, var.aval)
             return self._constant(given[var], var.aval) if var in given else names[var]
 
-        for eqn in _live(jaxpr):
+        for eqn in jaxprs.live(jaxpr)[0]:
             outputs = self._equation(eqn, tuple(map(read, eqn.invars)))
             names.update(zip(eqn.outvars, outputs, strict=True))
         return list(map(read, jaxpr.outvars))
@@ -79,16 +79,6 @@ class Builder:
         if len(kinds) == 1 and (better := self._rewrite(op, *kinds[0])) is not None:
             return [better]
         return graph.emit(op, kinds)
-
-
-def _live(jaxpr: Any) -> list[Any]:
-    live = {var for var in jaxpr.outvars if not isinstance(var, Literal)}
-    kept = []
-    for eqn in reversed(jaxpr.eqns):
-        if not live.isdisjoint(eqn.outvars):
-            kept.append(eqn)
-            live.update(var for var in eqn.invars if not isinstance(var, Literal))
-    return kept[::-1]
 
 
 def body_of(closed: Any) -> tuple[Graph, list[Var], list[Var]]:

@@ -12,6 +12,7 @@ import numpy as np
 from remarg.program import host, jaxprs
 from remarg.program.graph import Graph, Op, Shape, Var, needed
 from remarg.program.pytree import record, static
+from remarg.program.steered import kernel
 
 # Any other number may be a statistic of the data, and so is passed in at run time.
 _LITERALS = frozenset({0, 1, -1, 2, -2, 0.5, -0.5, np.inf, -np.inf})
@@ -83,7 +84,7 @@ class Staged:
 
     def given(self, inputs: Mapping[Any, Any]) -> Function:
         """Do the early work, and return the function of the late inputs."""
-        hoisted = self.early(inputs)
+        hoisted = kernel(self.early)(inputs)
         arguments = [hoisted.get(i, value) for i, value in enumerate(self.late.arguments)]
         return replace(self.late, arguments=tuple(arguments))
 

@@ -32,10 +32,9 @@ class Op:
 
     def apply(self, values: Sequence[Any]) -> list[Any]:
         """Run the step in JAX."""
-        if not hasattr(self.how, "bind"):
-            return [self.how(*values)]
-        result = self.how.bind(*values, **self.how.get_bind_params(self.params))
-        return list(result) if self.how.multiple_results else [result]
+        if hasattr(self.how, "bind"):
+            return jaxprs.bind(self.how, self.params, values)
+        return [self.how(*values)]
 
     def on_host(self, values: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Run the step on numpy arrays, even inside someone else's trace."""

@@ -1,10 +1,11 @@
 """JAX primitives evaluated in numpy, which compiles nothing and cannot be traced."""
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
+from jax import lax
 from jax.lax import GatherScatterMode
 from scipy import special
 
@@ -13,7 +14,7 @@ Array = np.ndarray
 
 def compact(array: Array) -> Array:
     """Undo a broadcast: keep one entry along each axis whose entries share their memory."""
-    return array[tuple(slice(None) if step else slice(1) for step in array.strides) + (...,)]
+    return array[(*(slice(None) if step else slice(1) for step in array.strides), ...)]
 
 
 def _divide(x: Array, y: Array) -> Array:
@@ -24,76 +25,86 @@ def _select(which: Array, *cases: Array) -> Array:
     return np.where(which, cases[1], cases[0]) if len(cases) == 2 else np.choose(which, cases)
 
 
+_SAME_NAME = """abs acos acosh add asin asinh atan atan2 atanh cbrt ceil cos cosh exp exp2 expm1 floor
+    log log1p logaddexp nextafter pow sign sin sinh sqrt square tan tanh"""
+_IDENTITIES = "copy mark name stop_gradient"
 ELEMENTWISE: dict[str, Callable[..., Any]] = {
-    "abs": np.abs,
-    "add": np.add,
+    **{name: getattr(np, name) for name in _SAME_NAME.split()},
+    **{name: getattr(special, name) for name in ("digamma", "erf", "erfc", "xlog1py", "xlogy")},
+    **dict.fromkeys(_IDENTITIES.split(), np.asarray),
+    "add_any": np.add,
     "and": np.bitwise_and,
-    "ceil": np.ceil,
     "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
-    "convert_element_type": np.asarray,
-    "copy": np.asarray,
-    "cos": np.cos,
     "div": _divide,
     "eq": np.equal,
-    "erf": special.erf,
-    "erfc": special.erfc,
-    "exp": np.exp,
-    "expm1": np.expm1,
-    "floor": np.floor,
     "ge": np.greater_equal,
     "gt": np.greater,
     "is_finite": np.isfinite,
     "le": np.less_equal,
     "lgamma": special.gammaln,
-    "log": np.log,
-    "log1p": np.log1p,
-    "logaddexp": np.logaddexp,
     "logistic": special.expit,
     "lt": np.less,
-    "mark": np.asarray,
     "max": np.maximum,
     "min": np.minimum,
     "mul": np.multiply,
     "ne": np.not_equal,
     "neg": np.negative,
     "not": np.invert,
+    "one_minus_square": lambda x: (1 + x) * (1 - x),
     "or": np.bitwise_or,
-    "pow": np.power,
     "rem": np.fmod,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
     "select_n": _select,
-    "sign": np.sign,
-    "sin": np.sin,
-    "sqrt": np.sqrt,
-    "square": np.square,
-    "stop_gradient": np.asarray,
+    "shift_left": np.left_shift,
+    "shift_right_arithmetic": np.right_shift,
     "sub": np.subtract,
-    "tanh": np.tanh,
-    "xlog1py": special.xlog1py,
-    "xlogy": special.xlogy,
     "xor": np.bitwise_xor,
 }
-REDUCTIONS: dict[str, Callable[..., Any]] = {
-    "reduce_and": np.all,
-    "reduce_max": np.max,
-    "reduce_min": np.min,
-    "reduce_or": np.any,
-    "reduce_prod": np.prod,
-    "reduce_sum": np.sum,
+REDUCTIONS: dict[str, np.ufunc] = {
+    "reduce_and": np.bitwise_and,
+    "reduce_max": np.maximum,
+    "reduce_min": np.minimum,
+    "reduce_or": np.bitwise_or,
+    "reduce_prod": np.multiply,
+    "reduce_sum": np.add,
 }
 
 
 def _broadcast(x: Array, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> Array:
-    new = [axis for axis in range(len(shape)) if axis not in broadcast_dimensions]
-    return np.broadcast_to(np.expand_dims(x, new), shape)
+    sizes = [1] * len(shape)
+    for axis, size in zip(broadcast_dimensions, x.shape, strict=True):
+        sizes[axis] = size
+    x = x.reshape(sizes)
+    return x if x.shape == shape else np.broadcast_to(x, shape)
 
 
 def _slice(x: Array, *, start_indices: Any, limit_indices: Any, strides: Any, **_: Any) -> Array:
     return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
 
 
-def _dynamic_slice(x: Array, *starts: Array, slice_sizes: Any, **_: Any) -> Array:
-    first = np.clip(starts, 0, np.subtract(x.shape, slice_sizes))
-    return x[tuple(map(slice, first, first + slice_sizes))]
+def _window(shape: Sequence[int], starts: Sequence[Any], sizes: Sequence[int]) -> tuple[slice, ...]:
+    first = [
+        min(max(int(at), 0), n - size) for n, at, size in zip(shape, starts, sizes, strict=True)
+    ]
+    return tuple(slice(at, at + size) for at, size in zip(first, sizes, strict=True))
+
+
+def _dynamic_update(x: Array, update: Array, *starts: Array, **_: Any) -> Array:
+    result = np.array(x)
+    result[_window(x.shape, starts, update.shape)] = update
+    return result
+
+
+def _pad(x: Array, filler: Array, *, padding_config: Any, **_: Any) -> Array:
+    inner, outer, shape = [], [], []
+    for size, (low, high, gap) in zip(x.shape, padding_config, strict=True):
+        span = max(size + (size - 1) * gap, 0)
+        shape.append(max(low, 0) + span + max(high, 0))
+        inner.append(slice(max(low, 0), max(low, 0) + span, gap + 1))
+        outer.append(slice(max(-low, 0), shape[-1] + min(high, 0)))
+    result = np.full(shape, filler)
+    result[tuple(inner)] = x
+    return result[tuple(outer)]
 
 
 def gather_limits(shape: Sequence[int], params: dict[str, Any]) -> Array:
@@ -104,12 +115,13 @@ def gather_limits(shape: Sequence[int], params: dict[str, Any]) -> Array:
 
 def along_batch(per_index: Array, params: dict[str, Any]) -> Array:
     """Shape one value per index of a gather so that it broadcasts against the result."""
-    return np.expand_dims(per_index, params["dimension_numbers"].offset_dims)
+    offsets = params["dimension_numbers"].offset_dims
+    return np.expand_dims(per_index, offsets) if offsets else per_index
 
 
 def _gather(x: Array, index: Array, **params: Any) -> Array:
     numbers, sizes = params["dimension_numbers"], params["slice_sizes"]
-    inside = np.clip(index, 0, gather_limits(x.shape, params))
+    inside = np.minimum(np.maximum(index, 0), gather_limits(x.shape, params))
     dropped = numbers.collapsed_slice_dims + numbers.operand_batching_dims
     kept = [axis for axis in range(x.ndim) if axis not in dropped]
     rank = index.ndim - 1 + len(kept)
@@ -121,34 +133,52 @@ def _gather(x: Array, index: Array, **params: Any) -> Array:
     offsets: list[list[Array]] = [[] for _ in x.shape]
     for component, axis in enumerate(numbers.start_index_map):
         offsets[axis].append(along_batch(inside[..., component], params))
-    for axis, source in zip(
-        numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True
-    ):
+    batching = zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
+    for axis, source in batching:
         offsets[axis].append(count(x.shape[axis], batch[source]))
     for axis, target in zip(kept, numbers.offset_dims, strict=True):
         offsets[axis].append(count(sizes[axis], target))
     result = x[tuple(reduce(np.add, offset) if offset else 0 for offset in offsets)]
     if params["mode"] == GatherScatterMode.FILL_OR_DROP:
         valid = along_batch((inside == index).all(axis=-1), params)
-        return np.where(valid, result, params["fill_value"])
+        return np.where(valid, result, x.dtype.type(params["fill_value"]))
     return result
+
+
+def scatter(how: np.ufunc | None, x: Array, index: Array, updates: Array, **params: Any) -> Array:
+    """Combine updates into an array, or overwrite it, at the places that a gather would read."""
+    numbers = params["dimension_numbers"]
+    single = numbers.inserted_window_dims + numbers.operand_batching_dims
+    windows = iter(numbers.update_window_dims)
+    sizes = [1 if axis in single else updates.shape[next(windows)] for axis in range(x.ndim)]
+    reading = {"dimension_numbers": lax.GatherDimensionNumbers(*numbers), "slice_sizes": sizes}
+    positions = np.arange(x.size).reshape(x.shape)
+    places = _gather(positions, index, **reading, mode=params["mode"], fill_value=x.size)
+    result = np.append(x, x.dtype.type(0))
+    if how is None:
+        result[places] = updates
+    else:
+        how.at(result, np.broadcast_to(places, updates.shape).ravel(), updates.ravel())
+    return result[:-1].reshape(x.shape)
 
 
 MOVES: dict[str, Callable[..., Any]] = {
     "broadcast_in_dim": _broadcast,
     "concatenate": lambda *xs, dimension, **_: np.concatenate(xs, dimension),
-    "dynamic_slice": _dynamic_slice,
+    "dynamic_slice": lambda x, *at, slice_sizes, **_: x[_window(x.shape, at, slice_sizes)],
+    "dynamic_update_slice": _dynamic_update,
     "gather": _gather,
-    "reshape": lambda x, new_sizes, dimensions, **_: np.transpose(
-        x, dimensions or range(x.ndim)
+    "pad": _pad,
+    "reshape": lambda x, new_sizes, dimensions, **_: x.transpose(
+        dimensions or range(x.ndim)
     ).reshape(new_sizes),
     "rev": lambda x, dimensions, **_: np.flip(x, dimensions),
     "slice": _slice,
     "split": lambda x, sizes, axis, **_: np.split(x, np.cumsum(sizes)[:-1], axis),
-    "squeeze": lambda x, dimensions, **_: np.squeeze(x, tuple(dimensions)),
+    "squeeze": lambda x, dimensions, **_: x.squeeze(tuple(dimensions)),
     "stack": lambda *xs, axis, **_: np.stack(xs, axis),
     "tile": lambda x, reps, **_: np.tile(x, reps),
-    "transpose": lambda x, permutation, **_: np.transpose(x, permutation),
+    "transpose": lambda x, permutation, **_: x.transpose(permutation),
     "unstack": lambda x, axis, **_: list(np.moveaxis(x, axis, 0)),
 }
 
@@ -162,16 +192,32 @@ def _dot(x: Array, y: Array, *, dimension_numbers: Any, **_: Any) -> Array:
     return np.einsum(x, left, y, right, [*x_batch, *free])
 
 
+def accumulate(how: np.ufunc, x: Array, *, axis: int, reverse: bool, **_: Any) -> Array:
+    flip = (axis,) if reverse else ()
+    return np.flip(how.accumulate(np.flip(x, flip), axis), flip)
+
+
 _OTHERS: dict[str, Callable[..., Any]] = {
-    "cumsum": lambda x, axis, reverse, **_: (
-        np.flip(np.cumsum(np.flip(x, axis), axis), axis) if reverse else np.cumsum(x, axis)
-    ),
+    "bitcast_convert_type": lambda x, new_dtype, **_: np.array(x).view(new_dtype),
+    "convert_element_type": lambda x, new_dtype, **_: np.asarray(x, new_dtype),
+    "cumprod": partial(accumulate, np.multiply),
+    "cumsum": partial(accumulate, np.add),
     "dot_general": _dot,
     "integer_pow": lambda x, y, **_: x**y,
-    "iota": lambda shape, dimension, **_: _broadcast(
-        np.arange(shape[dimension]), shape=shape, broadcast_dimensions=(dimension,)
+    "iota": lambda shape, dimension, dtype, **_: _broadcast(
+        np.arange(shape[dimension], dtype=dtype), shape=shape, broadcast_dimensions=(dimension,)
     ),
+    "scatter": partial(scatter, None),
+    "scatter-add": partial(scatter, np.add),
 }
+
+
+def version(name: str, params: dict[str, Any]) -> Callable[..., Any] | None:
+    """Return a primitive as a numpy function, or None if there is none."""
+    if name in REDUCTIONS:
+        return partial(REDUCTIONS[name].reduce, axis=tuple(params["axes"]))
+    function = MOVES.get(name) or _OTHERS.get(name)
+    return partial(function, **params) if function else ELEMENTWISE.get(name)
 
 
 def evaluate(name: str, params: dict[str, Any], values: Sequence[Array]) -> list[Array] | None:
@@ -179,19 +225,19 @@ def evaluate(name: str, params: dict[str, Any], values: Sequence[Array]) -> list
 
     The results broadcast against the primitive's shapes, and may have other dtypes.
     """
+    function = version(name, params)
+    if function is None or (name in REDUCTIONS and not values[0].size):
+        return None
     with np.errstate(all="ignore"):
-        if name in ELEMENTWISE:
-            result = ELEMENTWISE[name](*map(compact, values))
-        elif name in REDUCTIONS and values[0].size:
-            result = REDUCTIONS[name](values[0], axis=tuple(params["axes"]))
-        elif name in MOVES or name in _OTHERS:
-            result = (MOVES.get(name) or _OTHERS[name])(*values, **params)
-        else:
-            return None
+        elementwise = name in ELEMENTWISE or name == "convert_element_type"
+        result = function(*map(compact, values) if elementwise else values)
     return [np.asarray(part) for part in (result if isinstance(result, list) else [result])]
 
 
-def conform(value: Array, shape: Sequence[int], dtype: Any) -> Array:
+def conform(value: Any, shape: Sequence[int], dtype: Any) -> Array:
     """Give a result its primitive's shape and dtype, without copying broadcast axes."""
-    with np.errstate(all="ignore"):
-        return np.broadcast_to(compact(np.asarray(value)).astype(dtype, copy=False), shape)
+    value = np.asarray(value)
+    if value.dtype != dtype:
+        with np.errstate(all="ignore"):
+            value = compact(value).astype(dtype)
+    return value if value.shape == shape else np.broadcast_to(value, shape)

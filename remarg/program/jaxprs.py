@@ -1,6 +1,7 @@
 """What differs between JAX versions, and the identity of a nested jaxpr."""
 
 import hashlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,23 @@ def parts(jaxpr: Any) -> tuple[Any, list[Any], list[Any]]:
 def called(name: str, params: dict[str, Any]) -> Any | None:
     """Return the body of an equation that does nothing but call it."""
     return params.get("jaxpr", params.get("call_jaxpr")) if name in _CALLS else None
+
+
+def bind(primitive: Any, params: dict[str, Any], values: Sequence[Any]) -> list[Any]:
+    """Apply an equation's primitive to other values."""
+    result = primitive.bind(*values, **primitive.get_bind_params(params))
+    return list(result) if primitive.multiple_results else [result]
+
+
+def live(jaxpr: Any, wanted: Sequence[int] | None = None) -> tuple[list[Any], set[Any]]:
+    """Return the equations and the variables that some or all of the outputs use."""
+    outputs = jaxpr.outvars if wanted is None else [jaxpr.outvars[i] for i in wanted]
+    used, kept = {var for var in outputs if not isinstance(var, Literal)}, []
+    for eqn in reversed(jaxpr.eqns):
+        if not used.isdisjoint(eqn.outvars):
+            kept.append(eqn)
+            used.update(var for var in eqn.invars if not isinstance(var, Literal))
+    return kept[::-1], used
 
 
 def scan_counts(params: dict[str, Any]) -> tuple[int, int]:

@@ -2,8 +2,9 @@
 
 import os
 import pickle
+import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from typing import Any, TypeVar
 
@@ -15,14 +16,21 @@ T = TypeVar("T")
 
 
 @cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="remarg")
+def _pool(purpose: str) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix=f"remarg {purpose}")
+
+
+def in_background(function: Callable[..., T], *args: Any) -> Future[T]:
+    """Start a compilation, which waits for nothing else."""
+    return _pool("compiling").submit(function, *args)
 
 
 def in_threads(function: Callable[..., T], items: Iterable[Any]) -> list[T]:
     """Map a function that spends its time in compiled code, which releases the GIL."""
     items = list(items)
-    return list(_pool().map(function, items)) if len(items) > 1 else [function(*items)]
+    if len(items) < 2 or threading.current_thread().name.startswith("remarg"):
+        return list(map(function, items))
+    return list(_pool("running").map(function, items))
 
 
 def add_up(values: np.ndarray) -> np.ndarray:

@@ -33,7 +33,9 @@ class Continuous(SumStage):
                 value, gradient, shape = curvature.exact(task.log_density, x, False)
             else:
                 width = small.diagonal(last.root)
-                value, gradient, shape = curvature.differenced(task.log_density, x, width)
+                value, gradient, shape = curvature.differenced(
+                    task.heavy(task.log_density), x, width
+                )
             return Local(value, *shape.newton(gradient), shape.definite, shape)
 
         root = jnp.broadcast_to(jnp.eye(self.dim)[..., None], (self.dim, *start.shape))
@@ -49,7 +51,7 @@ class Continuous(SumStage):
     def survey(self, task: Task, wanted: Any) -> Survey:
         start = jnp.full((self.dim, self.size), START) if task.start is None else task.start
         return survey(
-            task.log_density,
+            task.heavy(task.log_density),
             lambda x: self.ascend(task, x),
             start,
             self.depth(task),

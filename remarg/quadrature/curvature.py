@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from remarg.program.pytree import record
+from remarg.program.steered import kernel
 from remarg.quadrature import small
 
 LogDensity = Callable[[Array], Array]
@@ -50,16 +51,22 @@ def _fit(hessian: Array) -> Curvature:
 
 def exact(f: LogDensity, x: Array, reverse_only: bool) -> tuple[Array, Array, Curvature]:
     """Differentiate twice."""
-    column: Callable[[Array], Any]
-    if reverse_only:
-        gradient, pull, value = jax.vjp(_slope(f), x, has_aux=True)
-        column = lambda direction: pull(direction)[0]  # noqa: E731
-    else:
-        gradient, column, value = jax.linearize(_slope(f), x, has_aux=True)
-    directions = jnp.broadcast_to(jnp.eye(len(x))[..., None], (len(x), *x.shape))
-    if len(x) <= 2:
-        return value, gradient, _fit(jnp.stack([column(d) for d in directions]))
-    return value, gradient, _fit(lax.map(jax.checkpoint(column), directions))
+
+    @kernel
+    def derivatives(x: Array) -> tuple[Array, Array, Array]:
+        column: Callable[[Array], Any]
+        if reverse_only:
+            gradient, pull, value = jax.vjp(_slope(f), x, has_aux=True)
+            column = lambda direction: pull(direction)[0]  # noqa: E731
+        else:
+            gradient, column, value = jax.linearize(_slope(f), x, has_aux=True)
+        directions = jnp.broadcast_to(jnp.eye(len(x))[..., None], (len(x), *x.shape))
+        if len(x) <= 2:
+            return value, gradient, jnp.stack([column(d) for d in directions])
+        return value, gradient, lax.map(jax.checkpoint(column), directions)
+
+    value, gradient, hessian = derivatives(x)
+    return value, gradient, _fit(hessian)
 
 
 def differenced(f: LogDensity, x: Array, width: Array) -> tuple[Array, Array, Curvature]:

@@ -62,7 +62,8 @@ class Joint(Stage):
         if self.design is None:
             return curvature.exact(task.log_density, x, self.reverse_only)
         terms = lambda point: task.integrand.terms((*task.points, point))  # noqa: E731
-        return task.log_density(x), *bordered.examine(self.design, terms, x)
+        design = self.design
+        return task.heavy(lambda x: (task.log_density(x), *bordered.examine(design, terms, x)))(x)
 
     def _filled(self, value: float, xp: Any = jnp) -> Any:
         if self.design is None:
@@ -93,7 +94,7 @@ class Joint(Stage):
         start = self._filled(START) if task.start is None else frozen.start
         near, _, found = climb(look, start, self.size, 1e-9, spread=self._spread)
         # One more Newton step has the derivative of the exact mode.
-        gradient = jax.grad(lambda x: task.log_density(x).sum())(near)
+        gradient = task.heavy(jax.grad(lambda x: task.log_density(x).sum()))(near)
         step = self._examine(frozen, near)[2].newton(gradient)[0]
         mode = jax.tree.map(jnp.add, near, step)
         return mode, self._examine(task, mode)[2], found
@@ -107,7 +108,7 @@ class Joint(Stage):
         if self.design is not None:
             factors = enumerate(zip(self.design.dims, mode, strict=True))
             dim = sum(self.design.by_subject(jnp.full(x.shape[1], d), f) for f, (d, x) in factors)
-        return task.log_density(mode) + shape.log_volume + dim * _HALF_LOG_TAU
+        return task.heavy(task.log_density)(mode) + shape.log_volume + dim * _HALF_LOG_TAU
 
     def integrate(self, task: Task) -> Integral:
         return self._integral(task, *self._place(task))

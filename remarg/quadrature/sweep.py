@@ -67,7 +67,8 @@ def sweep(task: Task, grid: Grid, lottery: Array | None = None) -> Sum:
     first, zeros = jnp.zeros((), int), jnp.zeros(task.stage.size)
     signature = jnp.zeros((len(grid.signature(first)), len(zeros)))
     state = (zeros - 1e300, zeros, zeros, signature, grid.node(first)[0], zeros > 0, lottery)
-    top, mass, error, signature, kept, broken, _ = lax.fori_loop(0, grid.count, add, state)
+    loop = task.heavy(lambda state: lax.fori_loop(0, grid.count, add, state))
+    top, mass, error, signature, kept, broken, _ = loop(state)
     scale = jnp.where(mass > 0, 1 / mass, 0)
     return Sum(top + jnp.log(mass), error * scale, signature * scale, kept, broken)
 

@@ -5,6 +5,7 @@ at once, given a point of each stage before it, and adds the result to its units
 have shape (coordinate, unit).
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -14,6 +15,7 @@ import numpy as np
 from jax import Array
 
 from remarg.program.pytree import record, static
+from remarg.program.steered import kernel
 
 
 @jax.tree_util.register_static
@@ -132,6 +134,10 @@ class Task:
     @property
     def tol(self) -> Array:
         return self.effort.tol * self.stage.share
+
+    def heavy(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Mark a function of the integrand for compiling, unless it holds whole integrals."""
+        return kernel(function) if self.innermost else function
 
     def below(self, x: Any) -> "Task":
         return replace(self, points=(*self.points, x), start=None)

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 import numpy as np
-from jax import lax
 
 from remarg.program import host
 from remarg.program.graph import Op, Shape
@@ -17,14 +16,14 @@ from remarg.program.graph import Op, Shape
 Array = np.ndarray
 NONE = np.zeros((), np.int32)
 
-ELEMENTWISE = frozenset(host.ELEMENTWISE) | frozenset(
-    """acos acosh add_any asin asinh atan atan2 atanh bessel_i0e bessel_i1e bitcast_convert_type
-    cbrt clz complex conj cosh digamma eq_to erf_inv erfcx exp2 igamma igamma_grad_a igammac imag
-    integer_pow le_to log2 log_ndtr logit lt_to name nextafter one_minus_square polygamma
-    polynomial population_count real reduce_precision regularized_incomplete_beta relu round rsqrt
-    shift_left shift_right_arithmetic shift_right_logical sinh tan zeta""".split()
+_COMPILED_ONLY = """bessel_i0e bessel_i1e clz complex conj eq_to erf_inv erfcx igamma igamma_grad_a
+    igammac imag le_to log2 log_ndtr logit lt_to polygamma polynomial population_count real
+    reduce_precision regularized_incomplete_beta relu round shift_right_logical zeta"""
+ELEMENTWISE = frozenset(
+    [*host.ELEMENTWISE, *_COMPILED_ONLY.split()]
+    + ["bitcast_convert_type", "convert_element_type", "integer_pow"]
 )
-MOVES = frozenset(host.MOVES) | {"pad", "dynamic_update_slice"}
+MOVES = frozenset(host.MOVES)
 REDUCTIONS = frozenset(host.REDUCTIONS) | {"argmax", "argmin", "reduce_xor"}
 _CUMULATIVE = frozenset({"cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"})
 _MATRIX = frozenset({"cholesky", "eig", "eigh", "lu", "qr", "svd"})
@@ -97,17 +96,10 @@ def _scatter(step: Step) -> list[Array]:
     (target, index, updates), known = step.labels, step.values[1]
     if known is None:
         return [join(target, everything([index, updates]))]
-    numbers, mode = step.op.params["dimension_numbers"], step.op.params["mode"]
-
-    def largest(into: Array, values: Array) -> Array:
-        def scatter_max(*arrays: Array) -> object:
-            return lax.scatter_max(arrays[0], arrays[1], arrays[2], numbers, mode=mode)
-
-        return Op("scatter-max", scatter_max, {}, ()).on_host([into, known, values])[0]
-
+    params = step.op.params
     if step.op.name == "scatter":
-        target = np.where(largest(np.zeros_like(target), np.ones_like(updates)), 0, target)
-    return [largest(target, updates)]
+        target = host.scatter(None, target, known, np.zeros_like(updates), **params)
+    return [host.scatter(np.maximum, target, known, updates, **params)]
 
 
 def _dot(step: Step) -> list[Array]:
@@ -127,9 +119,7 @@ def _dot(step: Step) -> list[Array]:
 
 
 def _cumulative(step: Step) -> list[Array]:
-    axis = step.op.params["axis"]
-    flip = (axis,) if step.op.params["reverse"] else ()
-    return [np.flip(np.maximum.accumulate(np.flip(step.labels[0], flip), axis), flip)]
+    return [host.accumulate(np.maximum, step.labels[0], **step.op.params)]
 
 
 def _triangular_solve(step: Step) -> list[Array]:

@@ -1,0 +1,222 @@
+"""Run a JAX function with its control flow in Python and only its heavy steps compiled.
+
+XLA takes about 10 ms for each fused step, however small its arrays, and an adaptive integrator
+has hundreds of small steps round a few heavy ones. So outside any JAX transformation the traced
+program is interpreted in numpy, and only the parts marked by `kernel` are compiled.
+"""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import lru_cache, wraps
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Literal
+
+from remarg.program import host, jaxprs, processes
+from remarg.program.pytree import is_traced
+
+_KERNEL = "remarg_kernel"
+_SMALL = 5000  # elements; numpy runs a kernel's steps on fewer about as fast as XLA would
+_PLANS, _KERNELS = 256, 1024
+Step = tuple[Callable[..., Any], Sequence[int], int | Sequence[int]]
+
+
+def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Mark a function as heavy: worth compiling even where its caller is not."""
+
+    def marked(*args: Any) -> Any:
+        return function(*args)
+
+    marked.__name__ = _KERNEL
+    return jax.jit(marked)
+
+
+def _equations(eqn: Any) -> list[Any]:
+    bodies = [jaxprs.parts(jaxpr)[0] for jaxpr in jaxprs.nested(eqn.params)]
+    return [eqn, *(e for body in bodies for inner in body.eqns for e in _equations(inner))]
+
+
+def _is_marked(eqn: Any) -> bool:
+    return eqn.params.get("name") == _KERNEL
+
+
+def _inlined(eqn: Any) -> Any | None:
+    return jaxprs.called(eqn.primitive.name, eqn.params) or eqn.params.get("call_jaxpr")
+
+
+def _is_light(eqn: Any) -> bool:
+    return all(
+        (_inlined(e) is not None or host.version(e.primitive.name, e.params))
+        and all(var.aval.size <= _SMALL for var in e.outvars)
+        for e in _equations(eqn)
+    )
+
+
+class _Keyed:
+    """An equation, equal to any other that would compile to the same code."""
+
+    def __init__(self, eqn: Any, wanted: Sequence[int], device: Any) -> None:
+        self.eqn, self.wanted, self.device = eqn, wanted, device
+        kinds = [str(var.aval) for var in eqn.invars]
+        self._key = (eqn.primitive.name, jaxprs.describe(eqn.params), *kinds, *wanted, device)
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: Any) -> bool:
+        return self._key == other._key
+
+
+@lru_cache(_KERNELS)
+def _compile(keyed: _Keyed) -> Future:
+    eqn = keyed.eqn
+
+    def apply(*values: Any) -> list[Any]:
+        results = jaxprs.bind(eqn.primitive, eqn.params, values)
+        return [results[i] for i in keyed.wanted]
+
+    where = jax.sharding.SingleDeviceSharding(keyed.device)
+    kinds = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype, sharding=where) for v in eqn.invars]
+    return processes.in_background(jax.jit(apply).lower(*kinds).compile, OPTIONS)
+
+
+OPTIONS: dict = {}
+
+
+def _run(steps: Sequence[Step], slots: list[Any]) -> None:
+    for function, inputs, outputs in steps:
+        result = function(*[slots[i] for i in inputs])
+        if isinstance(outputs, int):
+            slots[outputs] = result
+        else:
+            for output, value in zip(outputs, result, strict=True):
+                slots[output] = value
+
+
+class _Plan:
+    """A jaxpr as a list of Python calls on numbered slots."""
+
+    def __init__(self, closed: Any, device: Any) -> None:
+        self._device = device
+        self._slots: list[Any] = []
+        self._steps: list[Step] = []
+        self._constant: set[int] = set()
+        self._host_of: dict[int, int | None] = {}
+        self._inputs = [self._on_device() for _ in jaxprs.parts(closed)[0].invars]
+        self._outputs = self._add(closed, self._inputs)
+
+    def __call__(self, *values: Any) -> list[Any]:
+        slots = [*values, *self._slots[len(values) :]]
+        _run(self._steps, slots)
+        return [slots[i] for i in self._outputs]
+
+    def _slot(self, value: Any = None) -> int:
+        self._slots.append(value)
+        if value is not None:
+            self._constant.add(len(self._slots) - 1)
+        return len(self._slots) - 1
+
+    def _on_device(self) -> int:
+        """Return a slot that may hold a JAX array, which kernels then take without a copy."""
+        slot = self._slot()
+        self._host_of[slot] = None
+        return slot
+
+    def _on_host(self, slot: int) -> int:
+        if self._host_of.get(slot, slot) is None:
+            self._host_of[slot] = self._slot()
+            self._steps.append((np.asarray, [slot], len(self._slots) - 1))
+        return self._host_of.get(slot) or slot
+
+    def _add(self, closed: Any, inputs: Sequence[int], wanted: Any = None) -> list[Any]:
+        jaxpr, constvars, values = jaxprs.parts(closed)
+        names = dict(zip(jaxpr.invars, inputs, strict=True))
+        for var, value in zip(constvars, values, strict=True):
+            names[var] = self._slot(np.asarray(value, var.aval.dtype))
+
+        def read(var: Any) -> Any:
+            literal = isinstance(var, Literal)
+            return self._slot(np.asarray(var.val, var.aval.dtype)) if literal else names.get(var)
+
+        equations, live = jaxprs.live(jaxpr, wanted)
+        for eqn in equations:
+            used = [i for i, var in enumerate(eqn.outvars) if var in live]
+            outputs = self._equation(eqn, list(map(read, eqn.invars)), used)
+            names.update(zip(eqn.outvars, outputs, strict=True))
+        return list(map(read, jaxpr.outvars))
+
+    def _equation(self, eqn: Any, inputs: list[int], used: list[int]) -> list[Any]:
+        name, body = eqn.primitive.name, _inlined(eqn)
+        if body is not None and (not _is_marked(eqn) or _is_light(eqn)):
+            return self._add(body, inputs, used)
+        if function := host.version(name, eqn.params):
+            inputs, several = list(map(self._on_host, inputs)), eqn.primitive.multiple_results
+            if self._constant.issuperset(inputs) and not several:
+                return [self._slot(function(*(self._slots[i] for i in inputs)))]
+            outputs: list[Any] = [self._slot() for _ in eqn.outvars]
+            self._steps.append((function, inputs, outputs if several else outputs[0]))
+            return outputs
+        outputs = [self._on_device() for _ in eqn.outvars]
+        if name in ("while", "scan") and any(map(_is_marked, _equations(eqn))):
+            loop = self._while(eqn.params) if name == "while" else self._scan(eqn.params)
+            self._steps.append((loop, inputs, outputs))
+        else:
+            compiled = _compile(_Keyed(eqn, used, self._device))
+            self._steps.append(
+                (lambda *a: compiled.result()(*a), inputs, [outputs[i] for i in used])
+            )
+        return outputs
+
+    def _while(self, params: dict[str, Any]) -> Callable[..., Any]:
+        test, body = (_Plan(params[key], self._device) for key in ("cond_jaxpr", "body_jaxpr"))
+        middle, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+
+        def loop(*values: Any) -> Sequence[Any]:
+            carry: Sequence[Any] = values[end:]
+            while test(*values[:middle], *carry)[0]:
+                carry = body(*values[middle:end], *carry)
+            return carry
+
+        return loop
+
+    def _scan(self, params: dict[str, Any]) -> Callable[..., Any]:
+        body, (fixed, carried) = _Plan(params["jaxpr"], self._device), jaxprs.scan_counts(params)
+        way = -1 if params["reverse"] else 1
+
+        def loop(*values: Any) -> Sequence[Any]:
+            carry, rows = list(values[fixed:][:carried]), []
+            xs = list(map(np.asarray, values[fixed + carried :]))
+            for t in range(params["length"])[::way]:
+                results = body(*values[:fixed], *carry, *(x[t] for x in xs))
+                carry = results[:carried]
+                rows.append(results[carried:])
+            return [*carry, *map(np.stack, zip(*rows[::way], strict=True))]
+
+        return loop
+
+
+@lru_cache(_PLANS)
+def _plan(function: Any, tree: Any, kinds: tuple[Any, ...], device: Any) -> tuple[_Plan, Any]:
+    arguments = tree.unflatten([jax.ShapeDtypeStruct(*kind) for kind in kinds])
+    jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*arguments)
+    return _Plan(jaxpr, device), jax.tree.structure(results)
+
+
+def steered(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `jax.jit`, but quicker to start. Results are numpy or JAX arrays, on `device`."""
+    whole = jax.jit(function)
+
+    @wraps(function)
+    def run(*args: Any, device: Any = None) -> Any:
+        leaves, tree = jax.tree.flatten(args)
+        if is_traced(leaves):
+            return whole(*args)
+        leaves = [leaf if hasattr(leaf, "dtype") else np.asarray(leaf) for leaf in leaves]
+        kinds = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+        with jax.core.eval_context(), np.errstate(all="ignore"):
+            plan, results = _plan(function, tree, kinds, device or jax.local_devices()[0])
+            return results.unflatten(plan(*leaves))
+
+    return run
