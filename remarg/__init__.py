@@ -5,13 +5,48 @@ Importing remarg turns on JAX's float64, because float32 gives wrong likelihoods
 
 import jax
 
+from remarg.analysis.contrasts import average_coefficients, contrast
+from remarg.analysis.prediction import predict
+from remarg.analysis.simulation import bootstrap, simulate
 from remarg.distributions.discrete import Discrete
 from remarg.distributions.event_time import EventTime
 from remarg.errors import AccuracyError, FitError, RemargError, StructureError
 from remarg.inference.fit import Fit
 from remarg.inference.fitting import fit_map, fit_ml
+from remarg.inference.profile import profile
+from remarg.inference.ratio_test import lr_test
+from remarg.inference.wrong import compare_fits, fit_variant
 from remarg.likelihood.handler import marginalize
 from remarg.likelihood.likelihood import Likelihood, combine
 from remarg.quadrature.rules import GaussHermite, Laplace
+from remarg.report.posterior import nuts, to_arviz
 
 jax.config.update("jax_enable_x64", True)
+
+__all__ = [
+    "AccuracyError",
+    "Discrete",
+    "EventTime",
+    "Fit",
+    "FitError",
+    "GaussHermite",
+    "Laplace",
+    "Likelihood",
+    "RemargError",
+    "StructureError",
+    "average_coefficients",
+    "bootstrap",
+    "combine",
+    "compare_fits",
+    "contrast",
+    "fit_map",
+    "fit_ml",
+    "fit_variant",
+    "lr_test",
+    "marginalize",
+    "nuts",
+    "predict",
+    "profile",
+    "simulate",
+    "to_arviz",
+]

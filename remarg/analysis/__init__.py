@@ -1,0 +1,1 @@
+"""What follows a fit: the effects per draw, predictions, contrasts and simulation."""

@@ -36,7 +36,7 @@ class Estimates:
     """
 
     part: Part
-    kinds: tuple[str, ...]
+    fitted: tuple[str, ...]
     z: np.ndarray
     basis: np.ndarray
     pinned: np.ndarray
@@ -47,14 +47,17 @@ class Estimates:
 
     @cached_property
     def space(self) -> Space:
-        return Space.of(self.part, self.kinds)
+        return Space.of(self.part, self.fitted)
 
     @cached_property
     def names(self) -> list[str]:
         """The sites that have an estimate: the parameters, then what is computed from them alone."""
-        traced = self.part.traced
-        derived = [name for name in traced.named("deterministic") if name not in self.part.hidden]
-        return self.space.names + [n for n in derived if self.whole or self._is_small(n)]
+        part = self.part
+        unfitted = set(part.visible("parameter", "param")) - set(self.fitted)
+        unknown = part.traced.graph.reached(part.traced.select("value", unfitted).values())
+        derived = part.traced.select("value", part.visible("deterministic"))
+        known = [name for name, var in derived.items() if var not in unknown]
+        return [*self.fitted, *(name for name in known if self.whole or self._is_small(name))]
 
     def _is_small(self, name: str) -> bool:
         return np.prod(self.part.traced.sites[name].shape) <= _LARGEST_SHOWN

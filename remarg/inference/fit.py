@@ -14,6 +14,7 @@ from remarg.errors import StructureError
 from remarg.inference.estimates import Estimates, jacobian
 from remarg.likelihood.likelihood import Likelihood
 from remarg.likelihood.table import Table
+from remarg.quadrature.task import Effort
 
 
 def quantile(level: float) -> float:
@@ -46,6 +47,7 @@ class Fit:
     log_likelihood: float
     robust: bool
     estimates: Estimates = field(repr=False)
+    working: Effort = field(repr=False)
     reml: tuple[str, ...] = ()
     converged: bool = True
 

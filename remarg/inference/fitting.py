@@ -1,6 +1,7 @@
 """Maximum likelihood and posterior modes."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -80,15 +81,13 @@ def starting_point(part: Part, space: Space, start: Mapping[str, Any] | None) ->
     return unconstrain(part, space, part.values("start", start, space.names, ()), z)
 
 
-def maximise(
-    part: Part, space: Space, objective: Objective, total: Any, start: Any, tries: int | None = None
-) -> Search:
+def maximise(part: Part, space: Space, objective: Objective, total: Any, start: Any) -> Search:
     """Return a finished search, or raise `FitError` or `AccuracyError`."""
     z = starting_point(part, space, start)
     with tqdm(desc="fitting", unit=" evaluations", delay=_QUIET_SECONDS, leave=False) as bar:
         try:
             task = problem(part, space, _Watched(objective, bar))
-            search = climb(task, z, tries or shape.starts(part))
+            search = climb(task, z, shape.starts(part))
             search.approach(0.05)
             search.finish()
         except Failed as failure:
@@ -134,24 +133,49 @@ def fit(
     start: Mapping[str, Any] | None = None,
     robust: bool = False,
     reml: str | Iterable[str] = (),
-    tries: int | None = None,
+    names: tuple[str, ...] | None = None,
 ) -> Fit:
+    """Fit the named sites, or all that there are."""
     part = lik.parts[0]
-    space = Space.of(part, FITTED)
-    if method != "MAP":
-        shape.require_integrated(part, space.names)
-    total = Total(lik.parts, space, (1, 0) if method == "MAP" else None)
+    names = part.visible(*FITTED) if names is None else names
+    space = Space.of(part, names)
+    if method == "ML":
+        shape.require_integrated(part, names)
     fixed = _reml_sites(part, space, reml) if reml else ()
-    restricted = Restricted(total, np.isin(space.sites, fixed)) if fixed else None
-    search = maximise(part, space, restricted or total, total, start, tries)
+    objective, total = objectives(lik, space, method, fixed)
+    search = maximise(part, space, objective, total, start)
     point, basis = search.point, search.metric.basis
-    basis = sandwich(total, search, basis) if robust else basis
-    if restricted and not robust:
-        basis = restricted.decoupled(point, basis)
-    estimates = Estimates(part, FITTED, point.z, basis, search.pinned, len(lik.parts) == 1)
-    return Fit(
-        lik, "REML" if fixed else method, float(point.log_likelihood), robust, estimates, fixed
-    )
+    if robust:
+        basis = sandwich(total, search, basis)
+    elif isinstance(objective, Restricted):
+        basis = objective.decoupled(point, basis)
+    estimates = Estimates(part, names, point.z, basis, search.pinned, len(lik.parts) == 1)
+    method, value = "REML" if fixed else method, float(point.log_likelihood)
+    return Fit(lik, method, value, robust, estimates, search.working, fixed)
+
+
+def objectives(
+    lik: Likelihood, space: Space, method: str, reml: tuple[str, ...]
+) -> tuple[Any, Total]:
+    """Return what a method maximises, and the total inside it."""
+    total = Total(lik.parts, space, (1, 0) if method == "MAP" else None)
+    return Restricted(total, np.isin(space.sites, reml)) if reml else total, total
+
+
+def refit(earlier: Fit, lik: Likelihood) -> np.ndarray:
+    """Return the estimate for data like those of an earlier fit, starting from all that it learnt."""
+    estimates, part = earlier.estimates, lik.parts[0]
+    space = Space.of(part, estimates.fitted)
+    objective, total = objectives(lik, space, earlier.method, earlier.reml)
+    if not (estimates.pinned.any() or earlier.robust or earlier.reml):
+        with suppress(FitError, Failed):
+            start = objective(estimates.z, earlier.working)
+            search = Search(
+                problem(part, space, objective), start, objective.efforts.index(earlier.working)
+            )
+            if search.repeat(estimates.basis):
+                return search.point.z
+    return maximise(part, space, objective, total, None).point.z
 
 
 def fit_ml(

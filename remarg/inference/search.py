@@ -55,7 +55,8 @@ class Search:
 
     def __init__(self, problem: Problem, start: Point, rung: int = 0) -> None:
         self.problem, self.objective, self.bounded = problem, problem.objective, problem.bounded
-        self.point, self.rung = start, rung
+        self.first = self.point = start
+        self.rung = rung
         self.pinned = np.zeros(len(start.z), int)
         self.metric = Metric(np.eye(len(start.z)) / np.sqrt(self.objective.size), np.zeros(0))
         self.working, self._fresh = self.effort, True
@@ -205,6 +206,16 @@ class Search:
             "likelihood may have no maximum, or no single one. Give starting values with `start=`, "
             "simplify the model, or use fit_map with proper priors."
         )
+
+    def repeat(self, basis: np.ndarray) -> bool:
+        """Climb with a like problem's metric; tell whether that led to a verified inner maximum."""
+        start, self.metric = self.point, Metric(basis, np.ones(len(basis)))
+        self.ascend(1e-4, most=30)
+        moved = np.abs(self.point.z - start.z)
+        if moved[self.bounded].max(initial=0) > 1 or np.any(moved > 4 * self.metric.errors):
+            return False
+        self._use(len(self.objective.efforts) - 1)
+        return self._newton(CLOSE)
 
     def finish(self) -> None:
         """Converge on a rule that is fine enough, measure the curvature there, and verify."""

@@ -1,6 +1,6 @@
 """The parameters as one unconstrained vector."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,10 +25,9 @@ class Space:
     function: function.Function
 
     @classmethod
-    def of(cls, part: Part, kinds: Collection[str]) -> "Space":
-        """Return the space of the sites of some kinds; any others keep their initial values."""
+    def of(cls, part: Part, names: Sequence[str]) -> "Space":
+        """Return the space of some sites; any others keep their initial values."""
         traced = part.traced
-        names = [name for name in traced.named(*kinds) if name not in part.hidden]
         for name in names:
             if traced.sites[name].is_discrete:
                 raise FitError(

@@ -17,7 +17,7 @@ def check_hazards(part: Part, params: Mapping[str, Any], centre: Any = None) -> 
     """Compare each `EventTime`'s rule with a much finer one, at the modes of the effects."""
     traced = part.traced
     errors = traced.select("error", traced.sites)
-    if not errors:
+    if not errors or (part.proved.units and not part.stages):
         return
     if centre is not None and len(part.stages) == 1 and part.marginal.integrand is not None:
         slots = part.marginal.integrand.placed.slots

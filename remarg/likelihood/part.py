@@ -115,6 +115,16 @@ class Part:
     def stages(self) -> Sequence[Any]:
         return self.marginal.integrand.stages if self.marginal.integrand else ()
 
+    def visible(self, *kinds: str) -> tuple[str, ...]:
+        """Return the sites of some kinds that no effect reaches."""
+        return tuple(name for name in self.traced.named(*kinds) if name not in self.hidden)
+
+    def standing_for(self, marginal: Any) -> "Part":
+        """Return a copy in which a likelihood that needs no integral replaces the marginal."""
+        other = object.__new__(Part)
+        vars(other).update(vars(self), marginal=marginal, stages=(), _cache={})
+        return other
+
     def tolerance(self, stages: Sequence[Any]) -> float:
         many = any(isinstance(stage, Sobol) for stage in stages)
         return self.options.tol or (1e-3 if many else 1e-6)

@@ -155,7 +155,7 @@ def _is_named(part: Part) -> bool:
 
 def _facts(part: Part) -> dict[str, Any]:
     sites = part.traced.sites
-    names = [name for name in part.traced.named("parameter", "param") if name not in part.hidden]
+    names = part.visible("parameter", "param")
     return {
         "shapes": {name: sites[name].shape for name in names},
         "effects": sorted(part.proved.units),

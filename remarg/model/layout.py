@@ -12,6 +12,7 @@ from remarg.model.integrand import Filler, Integrand, Placed, Readout, Share, Sl
 from remarg.model.proved import Proved
 from remarg.model.summation import Summation
 from remarg.program import function
+from remarg.program.graph import Var
 from remarg.quadrature.bordered import Design
 from remarg.quadrature.continuous import Quadrature
 from remarg.quadrature.discrete import Count, Finite
@@ -193,10 +194,13 @@ class Layout:
             return Sobol(budget=2**14 if nested else 2**20, **fields)
         return Quadrature(budget=_MOST_NODES.get(dim, 2**20) // (16 if nested else 1), **fields)
 
-    def _placed(self, terms: Sequence[int]) -> Placed:
+    def placed(self, outputs: Mapping[Any, Var]) -> Placed:
+        """Return any of the model's arrays as a function of these stages' points."""
         late = {slot.key: self._graph.marks[slot.key] for slot in self._slots}
-        outputs = {i: self._proved.terms[i].var for i in terms}
         return Placed(function.stage(self._graph, self._proved.inputs, late, outputs), self._slots)
+
+    def _placed(self, terms: Sequence[int]) -> Placed:
+        return self.placed({i: self._proved.terms[i].var for i in terms})
 
     def _shares(self, term: int) -> list[Share]:
         """Give each element to the last stage of the innermost factor that it touches."""

@@ -151,7 +151,7 @@ class Recorder(Messenger):
         if msg["scale"] is not None:
             self.arrays["weight", name] = jnp.asarray(msg["scale"])
         with suppress(NotImplementedError):
-            self.arrays["mean", name] = jnp.broadcast_to(base.mean, shape)
+            self.arrays["mean", name] = jnp.broadcast_to(jnp.asarray(base.mean, float), shape)
         self.arrays.update({(what, name): array for what, array in found.facts.items()})
         self.arrays.update({("prior", name): prior, ("density", name): density})
         self.arrays["valid", name] = base.support(value)

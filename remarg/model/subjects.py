@@ -135,4 +135,4 @@ def declared_owners(
         owners[name] = np.broadcast_to(
             index.reshape(index.shape + (1,) * (len(shape) - index.ndim)), shape
         )
-    return owners, count or 1 + max(int(index.max()) for index in owners.values())
+    return owners, count or 1 + max((int(index.max()) for index in owners.values()), default=0)

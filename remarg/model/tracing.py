@@ -1,6 +1,7 @@
 """Trace a model, with its data concrete, into a graph of every site's arrays."""
 
 import difflib
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -33,9 +34,33 @@ class Call:
     model: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
+    eager: bool = False  # whether the model reads the values of `jnp` results
 
     def __call__(self) -> Any:
-        return self.model(*self.args, **self.kwargs)
+        with jax.ensure_compile_time_eval() if self.eager else nullcontext():
+            return self.model(*self.args, **self.kwargs)
+
+    def changed(self, changes: Mapping[str, Any] | None) -> "Call":
+        """Replace some arguments by name. A number stands for a whole column of it."""
+        if changes is None:
+            return self
+        if not isinstance(changes, Mapping):
+            raise StructureError("Give the model's new arguments as a dict, by name.")
+        signature = inspect.signature(self.model)
+        positional = dict(zip(signature.parameters, self.args, strict=False))
+        args, kwargs = list(self.args), dict(self.kwargs)
+        open_ended = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
+        for name, value in arguments.plain(dict(changes)).items():
+            if name not in signature.parameters and not open_ended:
+                raise unknown_site(name, signature.parameters, "argument")
+            old = positional.get(name, kwargs.get(name))
+            if np.isscalar(value) and getattr(old, "ndim", 0):
+                value = np.full(np.shape(old), value)
+            if name in positional:
+                args[list(positional).index(name)] = value
+            else:
+                kwargs[name] = value
+        return replace(self, args=tuple(args), kwargs=kwargs)
 
     def on(self, function: Callable[..., Any]) -> "Call":
         return replace(self, model=function)
@@ -91,16 +116,16 @@ def _build(jaxpr: Any, keys: Iterable[tuple[str, str]], sparse: bool) -> tuple[G
     return builder.graph, variables
 
 
-def _record(call: Call, choices: Choices, eager: bool) -> tuple[Any, Recorder]:
+def _record(call: Call, choices: Choices) -> tuple[Call, Any, Recorder]:
     recorders = []
 
     def run(zero: Any) -> list[Any]:
         recorders.append(Recorder(choices, zero))
-        with jax.ensure_compile_time_eval() if eager else nullcontext(), recorders[0]:
+        with recorders[0]:
             call()
         return list(recorders[0].arrays.values())
 
-    return jax.make_jaxpr(run)(np.zeros(())), recorders[0]
+    return call, jax.make_jaxpr(run)(np.zeros(())), recorders[0]
 
 
 def _run(given: Call, choices: Choices) -> tuple[Call, Any, Recorder]:
@@ -108,11 +133,11 @@ def _run(given: Call, choices: Choices) -> tuple[Call, Any, Recorder]:
     call = Call(given.model, arguments.plain(given.args), arguments.plain(dict(given.kwargs)))
     try:
         try:
-            return call, *_record(call, choices, eager=False)
+            return _record(call, choices)
         except _NEEDS_VALUES:
-            return call, *_record(call, choices, eager=True)
+            return _record(replace(call, eager=True), choices)
         except AttributeError:
-            return given, *_record(given, choices, eager=True)
+            return _record(replace(given, eager=True), choices)
     except RemargError:
         raise
     except Exception as error:

@@ -68,6 +68,8 @@ class Builder:
         graph, name, params = self.graph, eqn.primitive.name, dict(eqn.params)
         if (body := jaxprs.called(name, params)) is not None:
             return self.add(body, inputs)
+        if name == "cond" and inputs[0] in graph.values:
+            return self.add(params["branches"][int(graph.values[inputs[0]])], inputs[1:])
         kinds = [(var.aval.shape, var.aval.dtype) for var in eqn.outvars]
         if name == "name" and params["name"].startswith((_STEADY, _VARYING)):
             (var,) = graph.emit(Op("mark", _identity, params, inputs), kinds, fold=False)

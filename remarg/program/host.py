@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
+import jax
 import numpy as np
 from jax import lax
 from jax.lax import GatherScatterMode
@@ -206,6 +207,9 @@ _OTHERS: dict[str, Callable[..., Any]] = {
     "integer_pow": lambda x, y, **_: x**y,
     "iota": lambda shape, dimension, dtype, **_: _broadcast(
         np.arange(shape[dimension], dtype=dtype), shape=shape, broadcast_dimensions=(dimension,)
+    ),
+    "platform_index": lambda platforms, **_: np.int32(
+        next(i for i, some in enumerate(platforms) if not some or jax.default_backend() in some)
     ),
     "scatter": partial(scatter, None),
     "scatter-add": partial(scatter, np.add),

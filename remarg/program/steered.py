@@ -151,6 +151,8 @@ class _Plan:
         name, body = eqn.primitive.name, _inlined(eqn)
         if body is not None and (not _is_marked(eqn) or _is_light(eqn)):
             return self._add(body, inputs, used)
+        if name == "cond" and inputs[0] in self._constant:
+            return self._add(eqn.params["branches"][self._slots[inputs[0]]], inputs[1:], used)
         if function := host.version(name, eqn.params):
             inputs, several = list(map(self._on_host, inputs)), eqn.primitive.multiple_results
             if self._constant.issuperset(inputs) and not several:

@@ -145,14 +145,16 @@ class Joint(Stage):
         empty = jax.tree.map(lambda o: jnp.zeros(o.shape), quantities.owners(len(task.points)))
         return self._integral(task, mode, shape, found), lax.fori_loop(0, count, add, empty)
 
-    def draw(self, task: Task, key: Array) -> tuple[Array, Any]:
+    def noise(self, rng: np.random.Generator, count: int) -> Any:
+        design = self.design
+        if design is None:
+            return rng.standard_normal((count, self.dim, self.size))
+        main = (design.dims[design.main], len(design.subject[design.main]))
+        return tuple(rng.standard_normal((count, *shape)) for shape in (main, design.unused.shape))
+
+    def draw(self, task: Task, noise: Any) -> tuple[Array, Any]:
         mode, shape, _ = self._place(task)
-        if self.design is None:
-            z: Any = jax.random.normal(key, mode.shape)
-        else:
-            shapes = (shape.root.shape[1:], self.design.unused.shape)
-            z = tuple(map(jax.random.normal, jax.random.split(key), shapes))
-        return self._value(task, mode, shape), jax.tree.map(jnp.add, mode, shape.colour(z))
+        return self._value(task, mode, shape), jax.tree.map(jnp.add, mode, shape.colour(noise))
 
     def mode(self, task: Task, peaked: Integrand) -> Any:
         return self._place(replace(task, integrand=peaked))[0]

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
@@ -193,7 +194,10 @@ class SumStage(Stage):
         means = jax.tree.map(lambda total, owner: total / mass[owner], totals, owners)
         return Integral(summed.value + summed.log_volume, summed.error), means
 
-    def draw(self, task: Task, key: Array) -> tuple[Array, Any]:
-        summed, luck = self.adapt(task), jax.random.uniform(key, (self.dim + 1, self.size))
-        drawn = sweep(task, self.shift(summed.grid, luck[1:]), luck[0])
+    def noise(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        return rng.random((count, self.dim + 1, self.size))
+
+    def draw(self, task: Task, noise: Array) -> tuple[Array, Any]:
+        summed = self.adapt(task)
+        drawn = sweep(task, self.shift(summed.grid, noise[1:]), noise[0])
         return drawn.value + summed.log_volume, drawn.kept

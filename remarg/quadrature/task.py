@@ -5,7 +5,7 @@ at once, given a point of each stage before it, and adds the result to its units
 have shape (coordinate, unit).
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -105,7 +105,11 @@ class Stage:
         """Return the log integral, and the means of the quantities under the integrand."""
         raise NotImplementedError
 
-    def draw(self, task: "Task", key: Array) -> tuple[Array, Any]:
+    def noise(self, rng: np.random.Generator, count: int) -> Any:
+        """Return the random numbers for some draws, which are on the first axis."""
+        raise NotImplementedError
+
+    def draw(self, task: "Task", noise: Any) -> tuple[Array, Any]:
         """Return the log integral, and one point drawn from the normalised integrand."""
         raise NotImplementedError
 
@@ -160,11 +164,10 @@ class Task:
     def integrate(self) -> Integral:
         return self.stage.integrate(self)
 
-    def draw(self, key: Array) -> tuple[Array, tuple[Any, ...]]:
+    def draw(self, noise: Sequence[Any]) -> tuple[Array, tuple[Any, ...]]:
         """Return the log integral, and a draw of this stage and of all below it."""
-        here, rest = (key, key) if self.innermost else jax.random.split(key)
-        value, x = self.stage.draw(self, here)
-        return value, (x,) if self.innermost else (x, *self.below(x).draw(rest)[1])
+        value, x = self.stage.draw(self, noise[0])
+        return value, (x,) if self.innermost else (x, *self.below(x).draw(noise[1:])[1])
 
     def mode(self, peaked: Integrand) -> tuple[Any, ...]:
         """Return the mode of each stage in turn, given the modes of those before it."""

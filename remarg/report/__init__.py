@@ -1,0 +1,1 @@
+"""Results as arviz containers and as figures."""

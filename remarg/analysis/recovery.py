@@ -1,0 +1,158 @@
+"""For each draw of the parameters: a draw of the effects, and each subject's log likelihood."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from remarg.errors import AccuracyError
+from remarg.likelihood.hazards import check_hazards
+from remarg.likelihood.marginal import Marginal, evaluate
+from remarg.likelihood.part import Part
+from remarg.program import processes
+from remarg.program.function import on_device
+from remarg.program.graph import Var
+from remarg.program.pytree import record
+from remarg.quadrature.continuous import Continuous, cheap_lattices
+from remarg.quadrature.task import Effort, Task
+
+_ERROR = 2.5e-4  # allowed at the draws that are checked, a quarter of what is promised for all
+_ELEMENTS = 2_000_000  # of a block's results
+Draws = Mapping[str, np.ndarray]
+
+
+@record
+class _Program:
+    """`exact` draws the effects. `ruled` gives the likelihood, if the user has fixed its rule."""
+
+    exact: Marginal
+    ruled: Marginal | None
+    arrays: Any
+    start: Any
+    effort: Effort
+
+    def __call__(self, params: Any, noise: Any) -> tuple[Any, Any, Any]:
+        (value, loose), integrand = self.exact.unreached(params), self.exact.integrand
+        if integrand is None:
+            return value + jnp.zeros(len(self.exact.multipliers)), loose, self.arrays(params)
+        integral, points = Task(integrand.given(params), self.effort, (), self.start).draw(noise)
+        value = value + integral if self.ruled is None else self.ruled(params, self.effort).value
+        return value, loose, self.arrays.given(params)(points)
+
+
+@jax.jit
+def _block(program: _Program, params: Any, noise: Any) -> Any:
+    return lax.map(lambda pair: program(*pair), (params, noise))
+
+
+def one(draws: Draws, index: int) -> dict[str, np.ndarray]:
+    return {name: values[index] for name, values in draws.items()}
+
+
+def extremes(draws: Draws, most: int = 6) -> list[dict[str, np.ndarray]]:
+    """Return a few draws, each with some parameter as far from its usual values as any."""
+    columns = np.hstack(
+        [np.reshape(values, (len(values), -1)) for values in draws.values()] or [[[0]]]
+    )
+    scores = np.abs(columns - columns.mean(axis=0)) / (columns.std(axis=0) + 1e-300)
+    positive = (columns > 0).all(axis=0)  # scales strain a rule the most
+    order = np.argsort(-scores.max(axis=0) - 100 * positive)
+    chosen = [pick(columns[:, j]) for j in order for pick in (np.argmax, np.argmin)]
+    return [one(draws, index) for index in list(dict.fromkeys(chosen))[:most]]
+
+
+class Recovery:
+    """Draws the effects of one part, and evaluates some of the model's arrays at them.
+
+    A node of a randomly shifted lattice, chosen by its weight, has the continuous law of the
+    integrand up to the lattice's error. The same sweep gives the log likelihood.
+    """
+
+    def __init__(self, part: Part, arrays: Mapping[Any, Var], effects: bool = True) -> None:
+        self._part, self._exact = part, part.marginal
+        self._arrays: Any = part.function({}, arrays)
+        if not effects:
+            self._exact = Marginal(
+                None, replace(part.unreached, attached={}, loose={}), np.zeros(0)
+            )
+        elif part.proved.units:
+            layout = part.layout()
+            self._arrays = layout.placed(arrays)
+            if part.options.rule is not None:
+                self._exact = Marginal(
+                    layout.integrand(), part.unreached, part.marginal.multipliers
+                )
+        self._stages = self._exact.integrand.stages if self._exact.integrand else ()
+        size = len(part.subjects) + sum(map(part.traced.graph.size, arrays.values()))
+        self._length = int(np.clip(_ELEMENTS // size, 1, 100))
+        tol = max(_ERROR, part.tolerance(self._stages))
+        dims = [stage.dim for stage in self._stages if isinstance(stage, Continuous)]
+        self._efforts = [*(cheap_lattices(tol, max(dims)) if dims else ()), Effort(tol, True, True)]
+        self._start = None
+
+    def _choose(self, hard: Sequence[Draws], strict: bool) -> _Program:
+        """Drop the lattices that are too coarse for some of these parameters."""
+        part, verified = self._part, self._efforts[-1]
+        for params in hard if self._stages else ():
+            truth, _ = evaluate(self._exact, params, Effort(verified.tol / 2).dial())
+            if strict:
+                part.require(truth.ok, truth.error)
+                check_hazards(part, params, truth.centre if self._exact is part.marginal else None)
+            while len(self._efforts) > 1:
+                rough, _ = evaluate(self._exact, params, self._efforts[0].dial())
+                if np.all((np.abs(rough.value - truth.value) < verified.tol) | ~truth.ok):
+                    break
+                self._efforts.pop(0)
+            if self._start is None and isinstance(self._stages[0], Continuous):
+                self._start = truth.centre
+        ruled = part.marginal if self._stages and part.options.rule is not None else None
+        return on_device(_Program(self._exact, ruled, self._arrays, self._start, self._efforts[0]))
+
+    def _noise(self, rng: np.random.Generator) -> list[Any]:
+        return [stage.noise(rng, self._length) for stage in self._stages] or [
+            np.zeros(self._length)
+        ]
+
+    def compile_ahead(self, hard: Sequence[Draws]) -> Future:
+        """Start compiling for parameters like these."""
+        params = {name: np.stack([value] * self._length) for name, value in hard[0].items()}
+        lowered = _block.lower(
+            self._choose(hard, False), params, self._noise(np.random.default_rng())
+        )
+        return processes.in_background(lowered.compile)
+
+    def __call__(
+        self, draws: Draws, count: int, seed: Any, bar: Any = None
+    ) -> tuple[Any, Any, Any]:
+        """Return the log likelihoods, the terms of no subject, and the arrays, all by draw."""
+        program, length = self._choose(extremes(draws), True), self._length
+        firsts = range(0, count, length)
+        rngs = np.random.default_rng(seed).spawn(len(firsts))
+        results: Any = None
+
+        def run(number: int) -> None:
+            nonlocal results
+            index = np.minimum(firsts[number] + np.arange(length), count - 1)
+            block = _block(
+                program, {k: v[index] for k, v in draws.items()}, self._noise(rngs[number])
+            )
+            if results is None:
+                results = jax.tree.map(lambda a: np.empty((count, *a.shape[1:]), a.dtype), block)
+            for whole, piece in zip(jax.tree.leaves(results), jax.tree.leaves(block), strict=True):
+                whole[index] = piece
+            if bar is not None:
+                bar.update(len(set(index)))
+
+        run(0)
+        processes.in_threads(run, range(1, len(firsts)))
+        value, loose, arrays = results
+        value = value[:, : len(self._part.subjects)]
+        if np.isnan(value).any():
+            who = self._part.subjects.describe(np.isnan(value).any(axis=0))
+            raise AccuracyError(f"The likelihood of {who} is NaN at some of the draws.")
+        return value, loose, arrays

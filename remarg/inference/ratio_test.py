@@ -1,0 +1,105 @@
+"""The likelihood-ratio test."""
+
+from dataclasses import dataclass
+from math import comb
+
+import numpy as np
+from scipy.special import chdtrc
+
+from remarg.errors import StructureError
+from remarg.inference.fit import Fit
+
+
+@dataclass(frozen=True)
+class RatioTest:
+    """Twice the gain in log likelihood, and its p-value.
+
+    Attributes
+    ----------
+    mixture
+        The reference law, as the weight of each chi-squared law by its degrees of freedom.
+    """
+
+    statistic: float
+    df: int
+    p_value: float
+    mixture: dict[int, float]
+
+    def __repr__(self) -> str:
+        law = " + ".join(f"{f'{w:g} ' * (w < 1)}chi2({df})" for df, w in self.mixture.items())
+        return f"LR = {self.statistic:.3f}, df = {self.df}, p = {self.p_value:.3g}, against {law}"
+
+
+def _effects(fit: Fit, kind: str) -> int:
+    """Count the coordinates of one kind that a unit has, over all grouping factors."""
+    part = fit.likelihood.parts[0]
+    sources = part.traced.select(kind, part.proved.units)
+    if kind == "code":
+        sources = {
+            name: var for name, var in sources.items() if part.traced.sites[name].is_discrete
+        }
+        return sum(int(part.traced.known("states", name) or 1) for name in sources)
+    return sum(part.traced.graph.size(v) // part.proved.units[n].count for n, v in sources.items())
+
+
+def _observations(fit: Fit) -> list[bytes]:
+    values = [
+        np.sort(np.nan_to_num(np.ravel(known).astype(float)))
+        for part in fit.likelihood.parts
+        for name in part.traced.named("observed")
+        if (known := part.traced.known("value", name)) is not None
+    ]
+    return sorted(value.tobytes() for value in values)
+
+
+def _require_comparable(null: Fit, full: Fit) -> None:
+    for fit in (null, full):
+        if not isinstance(fit, Fit) or fit.method not in ("ML", "REML"):
+            raise StructureError("lr_test takes two results of fit_ml.")
+        if fit.likelihood.parts[0].subjects.weights is not None:
+            raise StructureError("A weighted likelihood has no ratio test. Use the Wald intervals.")
+    if len({sum(np.size(fit.params[name]) for name in fit.reml) for fit in (null, full)}) > 1:
+        raise StructureError(
+            "REML fits compare only if their fixed coefficients are the same. Fit both without `reml`."
+        )
+    counted = any(fit.likelihood.parts[0].subjects.counts is not None for fit in (null, full))
+    if not counted and _observations(null) != _observations(full):
+        raise StructureError("The two fits are not to the same observations.")
+    if _effects(null, "code") != _effects(full, "code"):
+        raise StructureError(
+            "The fits differ in their latent classes, and then the statistic has no chi-squared "
+            "law. Compare their BIC, or simulate the statistic with remarg.simulate."
+        )
+
+
+def lr_test(null: Fit, full: Fit, *, variances: int | None = None) -> RatioTest:
+    """Test a model against a larger one that contains it.
+
+    A variance of zero lies on the boundary, so the statistic then follows a mixture of chi-squared
+    laws (Self and Liang, 1987; Stram and Lee, 1994). For several correlated effects added at once,
+    the p-value is an upper bound.
+
+    Parameters
+    ----------
+    variances
+        How many of the added parameters are on a boundary under the null. By default, the number
+        of continuous effects that the larger model adds.
+    """
+    _require_comparable(null, full)
+    null, full = sorted((null, full), key=lambda fit: fit.df)
+    df, statistic = full.df - null.df, 2 * (full.log_likelihood - null.log_likelihood)
+    if df == 0 or statistic < -1e-2:
+        raise StructureError(
+            "Neither model contains the other: the larger must have more parameters, and a log "
+            "likelihood at least as high. Compare their AIC instead."
+        )
+    added = (
+        max(_effects(full, "real") - _effects(null, "real"), 0) if variances is None else variances
+    )
+    if not 0 <= added <= df:
+        raise StructureError(f"`variances` must be from 0 to {df}, the number of added parameters.")
+    edges = added if added == df else min(added, 1)
+    mixture = {df - edges + k: comb(edges, k) / 2**edges for k in range(edges + 1)}
+    statistic = statistic if statistic > 1e-4 else 0.0
+    tails = [w * (chdtrc(k, statistic) if k else statistic == 0) for k, w in mixture.items()]
+    return RatioTest(statistic, df, float(sum(tails)), mixture)

@@ -1,0 +1,101 @@
+"""Chains that start about a guess at the posterior's shape, and correct it together."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from scipy.special import ndtri
+
+from remarg.errors import FitError
+from remarg.inference import chains
+from remarg.inference.chains import BLOCK, State, Target
+from remarg.inference.objective import Point, Total
+
+_TRIAL, _SETTLE = 2, 2  # blocks
+_WINDOWS = (2, 4, 8, 12)
+
+
+class Ensemble:
+    """Several chains with one step size and one metric."""
+
+    def __init__(
+        self,
+        total: Total,
+        target: Target,
+        mode: Point,
+        count: int,
+        rng: np.random.Generator,
+        bar: Any,
+    ) -> None:
+        self.target, self._rng, self._bar = target, rng, bar
+        self.step_size = min(1.0, 1.1 * len(mode.z) ** -0.25)
+        self.states = [self._start(total, mode) for _ in range(count)]
+
+    def _start(self, total: Total, mode: Point) -> State:
+        """Disperse a chain more widely than the guess, unless the posterior forbids it."""
+        target = self.target
+        for spread in 1.5 * 0.6 ** np.arange(30):
+            t = spread * self._rng.standard_normal(len(mode.z))
+            point = total(target.centre + target.basis @ t, target.effort, mode)
+            if point.value > mode.value - 30 - 5 * len(t):
+                return State(t, np.float64(-point.value), -target.basis.T @ point.gradient)
+        raise FitError("The posterior density is not finite near its mode, so no chain can start.")
+
+    def run(self, blocks: int, stop_if_divergent: bool = False) -> dict[str, Any]:
+        runs = []
+        for done in range(0, blocks, 4):
+            count = min(4, blocks - done)
+            self.states, draws = chains.advance(
+                self.target, self.states, self.step_size, self._rng, count
+            )
+            self._bar.update(count * BLOCK)
+            runs.append(draws)
+            if stop_if_divergent and draws["diverging"].any():
+                self._bar.total -= (blocks - done - count) * BLOCK
+                break
+        return jax.tree.map(lambda *xs: np.concatenate(xs, axis=1), *runs)
+
+    def _tune(self, blocks: int, acceptance: float, damping: float = 0.0) -> np.ndarray:
+        """Run while steering the step size, and return the positions visited."""
+        visited = []
+        for block in range(blocks):
+            draws = self.run(1)
+            seen = np.clip(np.nan_to_num(draws["acceptance_rate"]).mean(), 1e-4, 1 - 1e-4)
+            # For a Gaussian, the normal quantile of half the acceptance grows as the step squared.
+            ratio = np.clip(np.sqrt(ndtri(acceptance / 2) / ndtri(seen / 2)), 0.1, 2)
+            self.step_size *= ratio ** (1 / (1 + damping * (block + 1)))
+            visited.append(draws["t"].reshape(-1, draws["t"].shape[-1]))
+        return np.concatenate(visited)
+
+    def _rewhiten(self, visited: np.ndarray) -> None:
+        """Make the covariance of the visited positions the new metric, trusting it by their number."""
+        count, dim = visited.shape
+        covariance = np.atleast_2d(np.cov(visited.T))
+        trust = count / (count + 5 * dim)
+        root = np.linalg.cholesky(
+            trust * covariance + np.diag((1 - trust) * np.diag(covariance) + 1e-6)
+        )
+        self.target = replace(self.target, basis=self.target.basis @ root)
+        self.states = [State(np.linalg.solve(root, t), u, root.T @ g) for t, u, g in self.states]
+        self.step_size = min(1.0, self.step_size / np.linalg.svd(root)[1][-1])
+
+    def warm_up(self, acceptance: float, trusted: bool) -> bool:
+        """Tune the chains. Tell whether the first metric proved good enough to keep."""
+        self._bar.total += (_TRIAL + _SETTLE) * BLOCK
+        first_step = self.step_size
+        visited = self._tune(_TRIAL, acceptance)
+        # A covariance from n draws of a standard normal has eigenvalues within (1 ± √(dim / n))².
+        noise = np.sqrt(2 * visited.shape[1] / len(visited))
+        spread = np.linalg.svd(visited - visited.mean(axis=0))[1] / np.sqrt(len(visited))
+        fits = (
+            spread[0] < 1.6 + noise and spread[-1] > 0.7 - noise and self.step_size > first_step / 3
+        )
+        if not (trusted and fits):
+            self._bar.total += sum(_WINDOWS) * BLOCK
+            for blocks in _WINDOWS:
+                self._rewhiten(self._tune(blocks, acceptance, 0.3))
+            self._bar.total += 2 * BLOCK
+            self._tune(2, acceptance)
+        self._tune(_SETTLE, acceptance, 0.7)
+        return trusted and bool(fits)

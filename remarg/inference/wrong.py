@@ -1,0 +1,162 @@
+"""Fits of the plug-in and complete-data likelihoods, to show what integrating is worth."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jax import Array
+
+from remarg.errors import FitError, RemargError, StructureError
+from remarg.inference.fit import Fit
+from remarg.inference.fitting import FITTED, fit, fit_ml, problem, require_likelihood
+from remarg.inference.objective import Total
+from remarg.inference.space import Space
+from remarg.likelihood import variants
+from remarg.likelihood.likelihood import Likelihood
+from remarg.likelihood.marginal import Evaluation, Unreached
+from remarg.likelihood.part import Part
+from remarg.likelihood.parts import Parts
+from remarg.likelihood.table import Table
+from remarg.model.integrand import Integrand
+from remarg.program.function import Function
+from remarg.program.pytree import record
+from remarg.quadrature.task import Effort, Task
+
+VARIANTS = {"plug_in": "plug-in", "complete": "complete-data"}
+
+
+def _evaluation(value: Array, loose: dict[str, Array]) -> Evaluation:
+    return Evaluation(value, jnp.zeros_like(value), value == value, loose, None)
+
+
+@record
+class _AtEffects:
+    """The likelihood with the effects at known values, or at a function of the parameters."""
+
+    terms: variants.AtValues
+    effects: Function | dict[str, Any]
+    multipliers: Array
+
+    def __call__(self, params: Mapping[str, Any], effort: Effort, start: Any = None) -> Evaluation:
+        effects = self.effects(params) if callable(self.effects) else self.effects
+        return _evaluation(*self.terms({**params, **effects}))
+
+
+@record
+class _AtBest:
+    """The complete-data likelihood at the effects that maximise it."""
+
+    integrand: Integrand
+    unreached: Unreached
+    multipliers: Array
+
+    def __call__(self, params: Mapping[str, Any], effort: Effort, start: Any = None) -> Evaluation:
+        integrand, (attached, loose) = self.integrand.given(params), self.unreached(params)
+        frozen = jax.lax.stop_gradient(integrand)
+        # At a maximum, how the effects move with the parameters adds nothing to the gradient.
+        return _evaluation(
+            integrand.log_density(Task(frozen, effort).mode(frozen)) + attached, loose
+        )
+
+
+def _stand_in(part: Part, variant: str, effects: Mapping[str, Any] | None) -> Any:
+    names, multipliers = list(part.proved.units), part.marginal.multipliers
+    if variant == "plug_in":
+        variants.require_means(part)
+        if (means := variants.prior_means(part)) is None:
+            raise StructureError(
+                "The plug-in fit needs priors whose means depend on the parameters alone."
+            )
+        return _AtEffects(variants.AtValues.of(part, ["data"], names), means, multipliers)
+    if effects is not None:
+        known = variants.effect_values(part, effects, sampled=True)
+        return _AtEffects(
+            variants.AtValues.of(part, ["data", "density"], names), known, multipliers
+        )
+    layout = part.layout()
+    if len(layout.stages) > 1:
+        raise StructureError("With nested or mixed effects, give their values as `effects`.")
+    return _AtBest(
+        layout.integrand(part.proved.numbers(["data", "density"])), part.unreached, multipliers
+    )
+
+
+def _influential(parts: Parts) -> tuple[str, ...]:
+    """Return the sites on which a likelihood depends at all."""
+    space = Space.of(parts[0], parts[0].visible(*FITTED))
+    total, z = Total(parts, space, None), 1e-3 * np.cos(np.arange(len(space.sites)))
+    return tuple(dict.fromkeys(space.sites[total(z, total.efforts[-1]).gradient != 0]))
+
+
+def _require_bounded(parts: Parts, names: tuple[str, ...]) -> None:
+    """Refuse a likelihood that grows without limit as a scale shrinks."""
+    space = Space.of(parts[0], names)
+    total = Total(parts, space, None)
+    task = problem(parts[0], space, total)
+    for axis in np.eye(len(space.sites))[task.bounded]:
+        low, lower, lowest = (total(-far * axis, total.efforts[-1]).value for far in (6, 9, 12))
+        if lowest - lower > 0.9 * (lower - low) > 1:
+            raise FitError(
+                f"The complete-data likelihood has no maximum: it grows without bound as "
+                f"{task.describe(axis > 0)} goes to 0 and the effects with it."
+            )
+
+
+def fit_variant(lik: Likelihood, variant: str, *, effects: Mapping[str, Any] | None = None) -> Fit:
+    """Maximise a likelihood that does not integrate the effects out.
+
+    Parameters
+    ----------
+    variant
+        "plug_in" puts the effects at their prior mean; a parameter that then plays no part is left
+        out of the fit. "complete" maximises over the effects too, or holds them at `effects`.
+
+    Raises
+    ------
+    FitError
+        If there is no maximum, as is usual for the complete-data likelihood with a free variance.
+    """
+    require_likelihood(lik)
+    if variant not in VARIANTS:
+        raise StructureError(f"`variant` must be one of {list(VARIANTS)}, not {variant!r}.")
+    part = lik.parts.only("fit_variant")
+    parts = Parts((part.standing_for(_stand_in(part, variant, effects)),))
+    names, joint = _influential(parts), variant == "complete" and effects is None
+    if joint:
+        _require_bounded(parts, names)
+    result = fit(Likelihood(parts), VARIANTS[variant], names=names)
+    if joint and result.boundary:
+        raise FitError(
+            f"The complete-data likelihood has no maximum: it rises as {', '.join(result.boundary)} "
+            "runs to the edge of its support."
+        )
+    return replace(result, likelihood=lik)
+
+
+def compare_fits(lik: Likelihood, *, effects: Mapping[str, Any] | None = None) -> pd.DataFrame:
+    """Tabulate the marginal, plug-in and complete-data estimates, each with its standard errors.
+
+    With the true `effects` of a simulation, the fit that knows them is added. A fit that does not
+    exist is left empty, and a note says why.
+    """
+    fits: dict[str, Any] = {
+        "marginal": lambda: fit_ml(lik),
+        "plug_in": lambda: fit_variant(lik, "plug_in"),
+        "complete": lambda: fit_variant(lik, "complete"),
+    }
+    if effects is not None:
+        fits["known_effects"] = lambda: fit_variant(lik, "complete", effects=effects)
+    columns, notes = {}, []
+    for name, make in fits.items():
+        try:
+            columns[name] = make().summary()[["estimate", "se"]]
+        except RemargError as error:
+            if name == "marginal":
+                raise
+            columns[name] = columns["marginal"] * np.nan
+            notes.append(f"{name}: {error}")
+    return Table(pd.concat(columns, axis=1)).noted(notes)

@@ -1,0 +1,151 @@
+"""NUTS on the marginal likelihood, with its results in arviz."""
+
+import warnings
+from collections.abc import Mapping
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from remarg.analysis.sources import stacked
+from remarg.errors import StructureError
+from remarg.inference.fitting import require_likelihood
+from remarg.inference.objective import Total
+from remarg.inference.sampling import Settings, sample
+from remarg.inference.space import Space
+from remarg.likelihood.likelihood import Likelihood
+from remarg.report.groups import Completion, Wanted
+
+_STATISTICS = {
+    "diverging": "diverging",
+    "energy": "energy",
+    "num_steps": "n_steps",
+    "accept_prob": "acceptance_rate",
+    "adapt_state.step_size": "step_size",
+}
+
+
+def nuts(
+    lik: Likelihood,
+    *,
+    seed: int,
+    num_chains: int = 4,
+    num_samples: int = 1000,
+    target_accept_prob: float = 0.85,
+    max_tree_depth: int = 10,
+    start: Mapping[str, Any] | None = None,
+    per_subject: bool = True,
+    predictive: str | None = None,
+    rows: bool = False,
+    progress_bar: bool = True,
+) -> Any:
+    """Sample the parameters' posterior with the effects integrated out, and recover the effects.
+
+    The chains start about the mode, with the inverse Hessian as their metric, and adapt fully only
+    if that proves a poor guide. They run on a cheap rule, which is checked on the kept draws. After
+    a divergence they run once more, with smaller steps.
+
+    Parameters
+    ----------
+    start
+        Constrained values from which to look for the mode. None are needed.
+    per_subject
+        Whether to keep a draw of the effects, and each subject's log likelihood, for every draw.
+    predictive
+        Add posterior predictive draws, for the "same" subjects or for "new" ones.
+    rows
+        Add each observed site's conditional log likelihood, row by row.
+
+    Returns
+    -------
+    The installed arviz's container. Its log likelihood "marginal" has one entry per subject, so
+    ``az.loo`` leaves one subject out.
+    """
+    require_likelihood(lik)
+    for name, value in (("num_chains", num_chains), ("num_samples", num_samples), ("seed", seed)):
+        if not isinstance(value, Integral) or value < (name != "seed"):
+            raise StructureError(f"`{name}` must be a positive whole number, not {value!r}.")
+    if not 0 < target_accept_prob < 1:
+        raise StructureError(
+            f"`target_accept_prob` must lie between 0 and 1, not {target_accept_prob}."
+        )
+    count = num_chains * num_samples
+    complete = Completion(lik.parts, Wanted(per_subject, predictive, rows), count)
+    settings = Settings(seed, num_chains, num_samples, target_accept_prob, max_tree_depth, start)
+    with tqdm(total=0, desc="sampling", disable=not progress_bar, leave=False) as bar:
+        run = sample(lik.parts, settings, bar, complete.compile_ahead)
+    if divergences := int(run.stats["diverging"].sum()):
+        warnings.warn(
+            f"{divergences} of {count} draws diverged. Non-centre any effect that is left to the "
+            "sampler, tighten the priors, or raise target_accept_prob.",
+            stacklevel=2,
+        )
+    with tqdm(
+        total=count * len(lik.parts), desc="effects", disable=not progress_bar, leave=False
+    ) as bar:
+        return complete(run.params, run.stats, run.facts, seed, bar)
+
+
+def _require_same_posterior(lik: Likelihood, mcmc: Any) -> None:
+    """Compare the energy at which each chain stopped with this likelihood's at the same point."""
+    part, state = lik.parts[0], mcmc.last_state
+    names = part.visible("parameter")
+    if not isinstance(getattr(state, "z", None), Mapping) or set(state.z) != set(names):
+        raise StructureError(
+            f"The run did not sample the parameters {list(names)}. Run NUTS on the result of marginalize, "
+            "with the same effects."
+        )
+    space, energies = Space.of(part, names), np.ravel(state.potential_energy)
+    total = Total(lik.parts, space, (1, 1))
+    for chain, energy in enumerate(energies):
+        z = space.join(
+            {name: np.reshape(state.z[name], (len(energies), -1))[chain] for name in names}
+        )
+        value = (
+            total(z, total.efforts[-1], gradient=False).value
+            if len(z) == len(space.sites)
+            else np.nan
+        )
+        if (
+            not abs(value + energy)
+            < 1e-9 * abs(energy)
+            + min(total.size * part.effort.tol, 1e3 * part.effort.tol) * 2
+            + 1e-6
+        ):
+            raise StructureError(
+                f"The run was on another model or other data: its last log posterior is {-energy:.4f}, and "
+                f"this likelihood gives {value:.4f} there. Bind the arguments that mcmc.run was given."
+            )
+
+
+def to_arviz(
+    lik: Likelihood,
+    mcmc: Any,
+    *,
+    seed: int = 0,
+    per_subject: bool = True,
+    predictive: str | None = None,
+    rows: bool = False,
+) -> Any:
+    """Return the container of `nuts` from your own ``MCMC`` run on the marginal model.
+
+    It checks that the run was on this model and these data. For ``az.plot_energy``, run with
+    ``extra_fields=("energy",)``. The other arguments are those of `nuts`.
+    """
+    part = require_likelihood(lik)
+    if getattr(mcmc, "last_state", None) is None:
+        raise StructureError("to_arviz takes a numpyro MCMC object that has been run.")
+    _require_same_posterior(lik, mcmc)
+    extra = mcmc.get_extra_fields(group_by_chain=True)
+    stats = {
+        ours: np.asarray(extra[theirs]) for theirs, ours in _STATISTICS.items() if theirs in extra
+    }
+    if "potential_energy" in extra:
+        stats["lp"] = -np.asarray(extra["potential_energy"])
+    params, count = stacked(part, mcmc.get_samples())
+    lead = stats["diverging"].shape
+    params = {name: values.reshape(*lead, *values.shape[1:]) for name, values in params.items()}
+    return Completion(lik.parts, Wanted(per_subject, predictive, rows), count)(
+        params, stats, {}, seed, None
+    )
