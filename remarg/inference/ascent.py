@@ -25,6 +25,9 @@ def ascend(
 ) -> Point:
     """Run BFGS along the columns of a basis until steps gain less than `gain`; return the best."""
     best, idle, values = start, 0, [start.value]
+    # scipy's first trial is one unit long: make that a Newton step, or what one subject could resolve.
+    stride = np.clip(np.linalg.norm(basis.T @ start.gradient), 1e-3, np.sqrt(objective.size))
+    basis = basis * stride
 
     def loss(t: np.ndarray) -> tuple[float, np.ndarray]:
         nonlocal best, idle
@@ -44,6 +47,7 @@ def ascend(
 
     if basis.shape[1]:
         with suppress(_Finished), np.errstate(all="ignore"):
-            options = {"maxiter": most, "gtol": np.sqrt(gain) / 30}
+            options = {"maxiter": most, "gtol": stride * np.sqrt(gain) / 4}
+            options["hess_inv0"] = np.eye(basis.shape[1]) / stride**2
             minimize(loss, np.zeros(basis.shape[1]), jac=True, callback=progress, options=options)
     return best

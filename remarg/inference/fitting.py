@@ -11,9 +11,10 @@ from remarg.errors import FitError, StructureError
 from remarg.inference import shape
 from remarg.inference.estimates import Estimates, jacobian
 from remarg.inference.fit import Fit
+from remarg.inference.metric import LARGE
 from remarg.inference.objective import Objective, Point, Total
 from remarg.inference.restricted import Restricted
-from remarg.inference.search import Failed, Problem, Search, climb
+from remarg.inference.search import CLOSE, Failed, Problem, Search, climb
 from remarg.inference.space import Space, unconstrain
 from remarg.likelihood.likelihood import Likelihood
 from remarg.likelihood.part import Part
@@ -88,7 +89,7 @@ def maximise(part: Part, space: Space, objective: Objective, total: Any, start: 
         try:
             task = problem(part, space, _Watched(objective, bar))
             search = climb(task, z, shape.starts(part))
-            search.approach(0.05)
+            search.approach(0.05 if objective.size < LARGE else 2.0)
             search.finish()
         except Failed as failure:
             total.require(failure.point)
@@ -97,6 +98,9 @@ def maximise(part: Part, space: Space, objective: Objective, total: Any, start: 
                 f"tried for {space.names}. Give starting values with `start=`."
             ) from None
     total.require(search.point)
+    if search.distance > CLOSE / 10:
+        step = search.metric.step(search.point.gradient)
+        search.point = total.extrapolated(search.point, step, search.distance**2 / 2)
     return search
 
 

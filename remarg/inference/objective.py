@@ -90,7 +90,10 @@ class Total:
     """
 
     def __init__(self, parts: Parts, space: Space, weights: tuple[float, float] | None) -> None:
-        self.parts, self.space, self.size = parts, space, parts.people
+        self.parts, self.space = parts, space
+        # A crossed design may be one block, and yet hold as much information as it has units.
+        factors = () if parts.distributed else parts[0].proved.grouping.factors
+        self.size = max([parts.people, *(factor.size for factor in factors)])
         self._weights = None if weights is None else np.array(weights, float)
         devices = jax.local_devices()
         self._devices = [
@@ -137,6 +140,14 @@ class Total:
             return self(z, Effort(effort.tol / 10), near, gradient)
         sound = not failures and np.isfinite(value) and (not gradient or np.isfinite(slope).all())
         return Point(z, value if sound else -np.inf, np.array(slope), total, results)
+
+    def extrapolated(self, point: Point, step: np.ndarray, gain: float) -> Point:
+        """Return the point a short Newton step away, without evaluating it."""
+        priors = [0.0, 0.0]
+        if self._weights is not None:
+            priors = [self._weights[0] * self.space.log_prior(z) for z in (point.z, point.z + step)]
+        total = point.log_likelihood + gain - (priors[1] - priors[0])
+        return Point(point.z + step, point.value + gain, 0 * step, total, point.details)
 
     def require(self, point: Point) -> None:
         """Raise `AccuracyError` if an integral failed at a verified point."""

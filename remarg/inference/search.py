@@ -1,7 +1,7 @@
 """Find an objective's maximum on cheap rules, and verify it on the accurate one."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -59,7 +59,10 @@ class Search:
         self.rung = rung
         self.pinned = np.zeros(len(start.z), int)
         self.metric = Metric(np.eye(len(start.z)) / np.sqrt(self.objective.size), np.zeros(0))
-        self.working, self._fresh = self.effort, True
+        self.working, self._curved, self._fresh = self.effort, rung, True
+        # A large problem is so nearly quadratic that a last short step needs no evaluation.
+        self._is_large = self.objective.size >= LARGE
+        self._near = 0.1 if self._is_large else CLOSE
 
     @property
     def effort(self) -> Effort:
@@ -162,26 +165,35 @@ class Search:
             return self._use(len(self.objective.efforts) - 1)
         return self.point
 
-    def _refine_rule(self, close: float) -> bool:
-        """Move to a finer rule if that would move the estimate; tell whether it did."""
-        if self.effort.verify:
-            return False
+    def _outgrow(self) -> None:
+        """Leave a rule whose value is so rough that its gradient will mislead."""
+        while not self.effort.verify:
+            rung, rough = self.rung, self.point
+            if abs(self._use(rung + 1).value - rough.value) < 0.1 + 3e-4 * self.objective.size:
+                self.rung, self.point = rung, rough
+                return
+
+    def _refine_rule(self) -> float:
+        """Move to the next rule, and return how far that moves the estimate."""
         rung, rough = self.rung, self.point
-        if self.metric.length(self._use(rung + 1).gradient - rough.gradient) > close:
-            return True
-        self.rung, self.point = rung, rough
-        return False
+        shift = self.metric.length(self._use(rung + 1).gradient - rough.gradient)
+        # The curvature is right to a fraction of a percent long before the gradient is.
+        if shift > 2e-3 * np.sqrt(self.objective.size):
+            self._curved = self.rung
+        return shift
 
     def approach(self, close: float) -> None:
         """Climb until the Newton step is short, on the current rule or, if stuck, a finer one."""
-        for _ in range(_ROUNDS):
+        for attempt in range(_ROUNDS):
+            if attempt or not self._is_large:
+                self._outgrow()
             before = self.point.value
             self._measure()
             if self.metric.bends.min(initial=1) < -1e-3:
                 self._leave_saddle()
             arrived = self.metric.definite and self._newton(close)
             if not arrived:
-                self.ascend(1e-3 if self.distance > 0.1 else 1e-7)
+                self.ascend(1e-3 if self.distance > 0.1 else 1e-8)
             if self._mind_edges():
                 self.ascend(1e-3)
             elif arrived:
@@ -218,38 +230,60 @@ class Search:
         return self._newton(CLOSE)
 
     def finish(self) -> None:
-        """Converge on a rule that is fine enough, measure the curvature there, and verify."""
-        verified = len(self.objective.efforts) - 1
+        """Converge on a rule that is fine enough, be sure of the curvature there, and verify."""
+        close = 0.05 if self._is_large else CLOSE / 3
         for _ in range(_ROUNDS):
-            if not self._newton(CLOSE / 3):
-                self.approach(CLOSE / 3)
-            if self._refine_rule(CLOSE / 3):
+            while not self.effort.verify and self._refine_rule() > 4 * close:
+                if not self._newton(10 * close):
+                    self.approach(10 * close)
+            if not self._newton(close):
+                self.approach(close)
                 continue
-            rung, rough, self.working = self.rung, self.point, self.effort
+            self.working = self.effort
+            if self._curvature_holds() and self._verify():
+                return
+        raise self._unconverged()
+
+    def _curvature_holds(self) -> bool:
+        """Confirm the metric at this point, or else measure it again; tell whether it is final."""
+        rung, point = self.rung, self.point
+        if self._curved < rung and self._is_large:
+            self._use(self._curved)
+        if self._misfit() > 0.012:
             self._measure()
-            if not (self.metric.definite and self.metric.agrees(30) and self.distance < CLOSE):
+            self.rung, self.point = rung, point
+            if not (self.metric.definite and self.metric.agrees(30) and self.distance < self._near):
                 self.approach(CLOSE / 3)
                 self.require_maximum()
-                continue
+                return False
             self.require_maximum()
-            point = rough if rung == verified else self._use(verified)
-            if self.distance < CLOSE:
-                return
-            # The cheap rules agreed with each other but not with the truth.
-            far = self.metric.length(point.gradient - rough.gradient) > 30 * CLOSE
-            if not far and self._newton(CLOSE):
-                return
-            self._use(
-                verified
-                if far and self.objective.efforts[rung].lattice
-                else min(rung + 2, verified)
-            )
-        raise self._unconverged()
+        self.rung, self.point = rung, point
+        return True
+
+    def _verify(self) -> bool:
+        """Replace the point by a verified one; tell whether that is still at the optimum."""
+        rung, rough, verified = self.rung, self.point, len(self.objective.efforts) - 1
+        if rung < verified and self._is_large:
+            # If the cheap rule's value proves right, so is its gradient, which costs as much again.
+            truth = self.objective(rough.z, self.objective.efforts[-1], rough, gradient=False)
+            if abs(truth.value - rough.value) < 1e-4 * np.sqrt(self.objective.size):
+                self.point = replace(truth, gradient=rough.gradient)
+                return True
+        point = rough if rung == verified else self._use(verified)
+        # The cheap rules may have agreed with each other and not with the truth.
+        far = self.metric.length(point.gradient - rough.gradient) > 10 * self._near
+        if not far and self._newton(self._near if self._is_large else CLOSE / 10):
+            return True
+        if self.distance < self._near:
+            return True
+        self._curved = verified if self.objective.efforts[rung].lattice else min(rung + 2, verified)
+        self._use(self._curved)
+        return False
 
     def require_maximum(self) -> None:
         """Raise unless the objective falls away in every direction, as its curvature says."""
         point, basis, errors = self.point, self.metric.basis, self.metric.errors
-        if not basis.shape[1] or self._is_quadratic():
+        if not basis.shape[1] or (self._misfit() < 0.05):
             return
         for j in np.flatnonzero((errors > 0) & ~self.bounded):
             way = basis @ basis[j] / errors[j]
@@ -276,20 +310,17 @@ class Search:
                 involved = np.abs(way) > 0.3 * np.maximum(errors, finer.errors)
                 raise self.unidentified((involved | wild) & (errors > 0))
 
-    def _is_quadratic(self) -> bool:
-        """Test cheaply that a standard error along every column changes the gradient as it should."""
-        basis = self.metric.basis
-        if (
-            self.objective.size < LARGE
-            and basis.shape[1] < 4
-            or self.metric.errors[self.bounded].max(initial=0) > _WEAK
-        ):
-            return False
-        ends = [self._at(self.point.z + sign * basis.sum(axis=1)) for sign in (-1, 1)]
-        return all(
-            np.isfinite(end.value) and np.abs(basis.T @ end.gradient + sign).max() < 0.5
-            for sign, end in zip((-1, 1), ends, strict=True)
-        )
+    def _misfit(self) -> float:
+        """Return how wrongly the metric predicts the gradient a standard error away on all columns."""
+        basis, errors = self.metric.basis, self.metric.errors
+        if not self._is_large or errors[self.bounded].max(initial=0) > _WEAK:
+            return np.inf
+        way, here = basis.sum(axis=1), basis.T @ self.point.gradient
+        behind, ahead = (self._at(self.point.z + sign * way) for sign in (-1, 1))
+        if not np.isfinite(behind.value + ahead.value):
+            return np.inf
+        slopes = np.array([basis.T @ behind.gradient - here, here - basis.T @ ahead.gradient])
+        return float(np.abs(np.append(slopes.mean(axis=0) - 1, (slopes - 1) / 10)).max(initial=0))
 
 
 def _first_point(objective: Objective, starts: Sequence[np.ndarray]) -> tuple[Point, int]:
@@ -309,7 +340,7 @@ def climb(problem: Problem, start: np.ndarray, tries: int) -> Search:
         for i, size in enumerate(sizes)
     ]
     best = Search(problem, *_first_point(objective, [start, *nearby]))
-    best.ascend(2.0 if tries == 1 else 1e-2)
+    best.ascend(1.0 if tries == 1 else 1e-2)
     if tries == 1:
         return best
     first = best.point

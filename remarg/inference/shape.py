@@ -9,6 +9,7 @@ from remarg.quadrature.discrete import Finite
 from remarg.structure.degree import degrees
 
 _WAVES = ("sin", "cos", "tan")
+_CURVES = ("exp", "expm1", "logistic", "pow", "tanh")
 _FEW_ELEMENTS = 300_000
 
 
@@ -35,18 +36,23 @@ def starts(part: Part) -> int:
     real = [var for name, var in values.items() if traced.sites[name].support == "real"]
     sources = {*real, *traced.select("value", part.proved.units).values()}
     ops = graph.needed(terms, [*sources, *values.values()])
-    used = {var for op in ops for var in op.inputs}
-    scales = used.intersection(values.values()) - sources
+    # A constrained parameter that bends a whole column, as a rate does, is no mere scale.
+    bent = graph.reached(set(values.values()) - sources)
+    curves = [op for op in ops if op.name in _CURVES and op.outputs[0] in bent]
+    curves = [
+        op for op in curves if graph.size(op.outputs[0]) > sum(map(graph.size, values.values()))
+    ]
+    linear = graph.reached(sources)
     plain = (
         len(_predictors(graph, sources, terms)) <= 1
-        and len(scales) <= 1
+        and all(op.outputs[0] in linear for op in curves)
         and not any(op.name in _WAVES for op in ops)
         and not any(isinstance(stage, Finite) for stage in part.stages)
     )
     work = sum(graph.size(op.outputs[0]) for op in ops if op.outputs[0] in graph.varying)
     for stage in part.stages:
         work *= 3 ** min(stage.dim, 4)
-    return 1 if plain else 16 if work < _FEW_ELEMENTS else 4
+    return 1 if plain else 12 if work < _FEW_ELEMENTS else 4
 
 
 def require_integrated(part: Part, names: Collection[str]) -> None:

@@ -75,8 +75,12 @@ def _broadcast(x: Array, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> 
     sizes = [1] * len(shape)
     for axis, size in zip(broadcast_dimensions, x.shape, strict=True):
         sizes[axis] = size
-    x = x.reshape(sizes)
-    return x if x.shape == shape else np.broadcast_to(x, shape)
+    x = np.asarray(x).reshape(sizes)
+    if x.shape == shape or not (x.size and x.flags.c_contiguous):
+        return x if x.shape == shape else np.broadcast_to(x, shape)
+    # The same view as np.broadcast_to gives, in a fifth of the time.
+    strides = [step * (size > 1) for step, size in zip(x.strides, sizes, strict=True)]
+    return np.ndarray(shape, x.dtype, x, 0, strides)
 
 
 def _slice(x: Array, *, start_indices: Any, limit_indices: Any, strides: Any, **_: Any) -> Array:
@@ -122,6 +126,9 @@ def along_batch(per_index: Array, params: dict[str, Any]) -> Array:
 
 def _gather(x: Array, index: Array, **params: Any) -> Array:
     numbers, sizes = params["dimension_numbers"], params["slice_sizes"]
+    if len(numbers.start_index_map) == 1 == x.ndim == len(numbers.collapsed_slice_dims):
+        if params["mode"] != GatherScatterMode.FILL_OR_DROP:
+            return x.take(index[..., 0], mode="clip")
     inside = np.minimum(np.maximum(index, 0), gather_limits(x.shape, params))
     dropped = numbers.collapsed_slice_dims + numbers.operand_batching_dims
     kept = [axis for axis in range(x.ndim) if axis not in dropped]

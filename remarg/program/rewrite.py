@@ -1,6 +1,7 @@
 """Local rewrites that leave a program's value as it is and make it cheaper or safer."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -81,6 +82,8 @@ class Rewriter:
             return exp.inputs[0]
         if name in _LOGARITHMS and first in graph.varying:
             return graph.elementwise(name, _LOGARITHMS[name], first)
+        if name == "gather" and last in graph.values and first in graph.varying:
+            return self._column(op)
         if name == "dot_general" and not graph.varying.isdisjoint(op.inputs):
             return self._contract(op)
         return None
@@ -124,6 +127,26 @@ class Rewriter:
         if total is not None and steady is not None:
             self._addends[total] = (moving, steady)
         return total
+
+    def _column(self, op: Op) -> Var | None:
+        """Write b[index, j] as b[:, j][index], which XLA gathers and scatters much faster."""
+        graph, (source, index), numbers = self.graph, op.inputs, op.params["dimension_numbers"]
+        shape, joined = graph.shapes[source], graph.made_by(index, "concatenate")
+        if numbers[:3] != ((), (0, 1), (0, 1)) or len(shape) != 2 or joined is None:
+            return None
+        for axis, (fixed, other) in enumerate([joined.inputs, joined.inputs[::-1]]):
+            at = host.compact(graph.values[fixed])
+            if at.size == 1 and 0 <= at.item() < shape[axis]:
+                line = self.inline(
+                    partial(lax.index_in_dim, index=at.item(), axis=axis, keepdims=False), source
+                )
+                single = {
+                    "dimension_numbers": lax.GatherDimensionNumbers((), (0,), (0,)),
+                    "slice_sizes": (1,),
+                }
+                gather = Op("gather", op.how, op.params | single, (line, other))
+                return graph.emit(gather, [(graph.shapes[index][:-1], graph.dtypes[source])])[0]
+        return None
 
     def _sparse_product(self, left: Var, right: Var) -> Var | None:
         graph = self.graph

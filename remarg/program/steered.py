@@ -18,7 +18,9 @@ from remarg.program import host, jaxprs, processes
 from remarg.program.pytree import is_traced
 
 _KERNEL = "remarg_kernel"
+_RETYPING = ("broadcast_in_dim", "convert_element_type")
 _SMALL = 5000  # elements; numpy runs a kernel's steps on fewer about as fast as XLA would
+COMPILER_OPTIONS = {"xla_cpu_prefer_vector_width": 512}  # a fifth faster where the CPU has it
 _PLANS, _KERNELS = 256, 1024
 Step = tuple[Callable[..., Any], Sequence[int], int | Sequence[int]]
 
@@ -79,10 +81,7 @@ def _compile(keyed: _Keyed) -> Future:
 
     where = jax.sharding.SingleDeviceSharding(keyed.device)
     kinds = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype, sharding=where) for v in eqn.invars]
-    return processes.in_background(jax.jit(apply).lower(*kinds).compile, OPTIONS)
-
-
-OPTIONS: dict = {}
+    return processes.in_background(jax.jit(apply).lower(*kinds).compile, COMPILER_OPTIONS)
 
 
 def _run(steps: Sequence[Step], slots: list[Any]) -> None:
@@ -103,9 +102,12 @@ class _Plan:
         self._slots: list[Any] = []
         self._steps: list[Step] = []
         self._constant: set[int] = set()
+        self._large: set[int] = set()
+        self._seen: dict[Any, list[int]] = {}
         self._host_of: dict[int, int | None] = {}
         self._inputs = [self._on_device() for _ in jaxprs.parts(closed)[0].invars]
         self._outputs = self._add(closed, self._inputs)
+        self._release_early()
 
     def __call__(self, *values: Any) -> list[Any]:
         slots = [*values, *self._slots[len(values) :]]
@@ -117,6 +119,12 @@ class _Plan:
         if value is not None:
             self._constant.add(len(self._slots) - 1)
         return len(self._slots) - 1
+
+    def _literal(self, value: np.ndarray) -> int:
+        key = (value.dtype, value.shape, value.tobytes())
+        if key not in self._seen:
+            self._seen[key] = [self._slot(value)]
+        return self._seen[key][0]
 
     def _on_device(self) -> int:
         """Return a slot that may hold a JAX array, which kernels then take without a copy."""
@@ -138,7 +146,7 @@ class _Plan:
 
         def read(var: Any) -> Any:
             literal = isinstance(var, Literal)
-            return self._slot(np.asarray(var.val, var.aval.dtype)) if literal else names.get(var)
+            return self._literal(np.asarray(var.val, var.aval.dtype)) if literal else names.get(var)
 
         equations, live = jaxprs.live(jaxpr, wanted)
         for eqn in equations:
@@ -154,12 +162,13 @@ class _Plan:
         if name == "cond" and inputs[0] in self._constant:
             return self._add(eqn.params["branches"][self._slots[inputs[0]]], inputs[1:], used)
         if function := host.version(name, eqn.params):
-            inputs, several = list(map(self._on_host, inputs)), eqn.primitive.multiple_results
-            if self._constant.issuperset(inputs) and not several:
-                return [self._slot(function(*(self._slots[i] for i in inputs)))]
-            outputs: list[Any] = [self._slot() for _ in eqn.outvars]
-            self._steps.append((function, inputs, outputs if several else outputs[0]))
-            return outputs
+            kinds = [(var.aval.shape, var.aval.dtype) for var in (eqn.invars + eqn.outvars)[:2]]
+            if function is np.asarray or (name in _RETYPING and kinds[0] == kinds[1]):
+                return inputs
+            key = (name, repr(eqn.params), *inputs)
+            if key not in self._seen:
+                self._seen[key] = self._on_numpy(eqn, function, list(map(self._on_host, inputs)))
+            return self._seen[key]
         outputs = [self._on_device() for _ in eqn.outvars]
         if name in ("while", "scan") and any(map(_is_marked, _equations(eqn))):
             loop = self._while(eqn.params) if name == "while" else self._scan(eqn.params)
@@ -170,6 +179,25 @@ class _Plan:
                 (lambda *a: compiled.result()(*a), inputs, [outputs[i] for i in used])
             )
         return outputs
+
+    def _on_numpy(self, eqn: Any, function: Callable[..., Any], inputs: list[int]) -> list[int]:
+        several = eqn.primitive.multiple_results
+        if self._constant.issuperset(inputs) and not several:
+            return [self._slot(function(*(self._slots[i] for i in inputs)))]
+        outputs = [self._slot() for _ in eqn.outvars]
+        self._steps.append((function, inputs, outputs if several else outputs[0]))
+        self._large.update(outputs if eqn.outvars[0].aval.size > _SMALL else ())
+        return outputs
+
+    def _release_early(self) -> None:
+        """Drop each large temporary after its last use, so that its memory is used again."""
+        later, steps = set(self._outputs), []
+        for step in reversed(self._steps):
+            for slot in self._large.intersection(step[1]) - later:
+                steps.append((type(None), (), slot))
+            later.update(step[1])
+            steps.append(step)
+        self._steps = steps[::-1]
 
     def _while(self, params: dict[str, Any]) -> Callable[..., Any]:
         test, body = (_Plan(params[key], self._device) for key in ("cond_jaxpr", "body_jaxpr"))

@@ -183,8 +183,8 @@ class Quadrature(Continuous):
 
 def cheap_efforts(tol: float, dim: int) -> list[Effort]:
     """Return unchecked rules in order of cost, for searches and trajectories."""
-    hermite = [Effort(tol, False, False, n) for n in HERMITE_SIZES[: 4 if dim == 1 else 5]]
-    return hermite + cheap_lattices(tol, dim, least=13 if dim == 1 else 17)
+    hermite = [Effort(tol, False, False, n) for n in HERMITE_SIZES[(dim == 1) : 5]]
+    return hermite + cheap_lattices(tol, dim, least=17)
 
 
 def cheap_lattices(tol: float, dim: int, least: int = 7) -> list[Effort]:

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from remarg.program.pytree import record, static
+from remarg.program.steered import kernel
 from remarg.quadrature import bordered, curvature
 from remarg.quadrature.bordered import Design
 from remarg.quadrature.climb import START, Local, climb
@@ -65,6 +66,9 @@ class Joint(Stage):
         design = self.design
         return task.heavy(lambda x: (task.log_density(x), *bordered.examine(design, terms, x)))(x)
 
+    def _newton(self, shape: Any, gradient: Any) -> Any:
+        return (shape.newton if self.design is None else kernel(shape.newton))(gradient)
+
     def _filled(self, value: float, xp: Any = jnp) -> Any:
         if self.design is None:
             return xp.full((self.dim, self.size), value)
@@ -84,18 +88,18 @@ class Joint(Stage):
         if self.gaussian:
             _, gradient, shape = self._examine(task, self._filled(0.0))
             # The value is stationary at the mode and the curvature is the same everywhere.
-            return lax.stop_gradient(shape.newton(gradient)[0]), shape, shape.definite
+            return self._newton(*lax.stop_gradient((shape, gradient)))[0], shape, shape.definite
         frozen = lax.stop_gradient(task)
 
         def look(x: Any, _: None) -> Local:
             value, gradient, shape = self._examine(frozen, x)
-            return Local(value, *shape.newton(gradient), shape.definite)
+            return Local(value, *self._newton(shape, gradient), shape.definite)
 
         start = self._filled(START) if task.start is None else frozen.start
         near, _, found = climb(look, start, self.size, 1e-9, spread=self._spread)
         # One more Newton step has the derivative of the exact mode.
         gradient = task.heavy(jax.grad(lambda x: task.log_density(x).sum()))(near)
-        step = self._examine(frozen, near)[2].newton(gradient)[0]
+        step = self._newton(self._examine(frozen, near)[2], gradient)[0]
         mode = jax.tree.map(jnp.add, near, step)
         return mode, self._examine(task, mode)[2], found
 
@@ -111,7 +115,20 @@ class Joint(Stage):
         return task.heavy(task.log_density)(mode) + shape.log_volume + dim * _HALF_LOG_TAU
 
     def integrate(self, task: Task) -> Integral:
-        return self._integral(task, *self._place(task))
+        if not self.gaussian or self.design is not None:
+            return self._integral(task, *self._place(task))
+        # A quadratic's mean over 2q symmetric points is its mean under the Gaussian, so these give
+        # the exact gradient without any derivative of the Hessian.
+        mode, shape, found = self._place(lax.stop_gradient(task))
+        axes = np.sqrt(self.dim) * np.concatenate([np.eye(self.dim), -np.eye(self.dim)])
+
+        @jax.checkpoint
+        def add(total: Array, z: Array) -> tuple[Array, None]:
+            return total + task.log_density(mode + shape.colour(z[:, None])), None
+
+        mean = lax.scan(add, jnp.zeros(self.size), axes)[0] / len(axes)
+        value = mean + shape.log_volume + self.dim * (0.5 + _HALF_LOG_TAU)
+        return Integral(value, jnp.where(found, 0, jnp.inf), mode)
 
     def _integral(self, task: Task, mode: Any, shape: Any, found: Array) -> Integral:
         value = self._value(task, mode, shape)
