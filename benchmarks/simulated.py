@@ -46,7 +46,8 @@ class Design:
             eta = eta + rng.normal(0, 0.7, data["h"].max() + 1)[data["h"]]
         if self.family == "binomial":
             return data | {"y": rng.binomial(1, 1 / (1 + np.exp(-eta)))}
-        return data | {"y": rng.poisson(np.exp(eta)) if self.family == "poisson" else rng.normal(eta)}
+        y = rng.poisson(np.exp(eta)) if self.family == "poisson" else rng.normal(eta)
+        return data | {"y": y}
 
     def model(self, g, x, y, h=None):
         eta = x @ numpyro.sample("beta", dist.Normal(0, 5).expand([x.shape[1]]))

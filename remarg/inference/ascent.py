@@ -25,7 +25,7 @@ def ascend(
 ) -> Point:
     """Run BFGS along the columns of a basis until steps gain less than `gain`; return the best."""
     best, idle, values = start, 0, [start.value]
-    # scipy's first trial is one unit long: make that a Newton step, or what one subject could resolve.
+    # scipy's first trial is one unit long: make that a Newton step, or what one subject resolves.
     stride = np.clip(np.linalg.norm(basis.T @ start.gradient), 1e-3, np.sqrt(objective.size))
     basis = basis * stride
 

@@ -167,7 +167,7 @@ def objectives(
 
 
 def refit(earlier: Fit, lik: Likelihood) -> np.ndarray:
-    """Return the estimate for data like those of an earlier fit, starting from all that it learnt."""
+    """Return the estimate for data like those of an earlier fit, starting from what it learnt."""
     estimates, part = earlier.estimates, lik.parts[0]
     space = Space.of(part, estimates.fitted)
     objective, total = objectives(lik, space, earlier.method, earlier.reml)

@@ -101,9 +101,9 @@ class Total:
         ]
         self._space = on_device(space) if len(parts) == 1 else space
         self._dials: dict[Effort, Effort] = {}
-        self.efforts: list[Effort] = [parts[0].effort]
+        self.efforts: Sequence[Effort] = [parts[0].effort]
         if dims := [stage.dim for stage in parts[0].stages if isinstance(stage, Continuous)]:
-            self.efforts[:0] = cheap_efforts(parts[0].effort.tol, max(dims))
+            self.efforts = [*cheap_efforts(parts[0].effort.tol, max(dims)), parts[0].effort]
 
     def _run(
         self, number: int, z: np.ndarray, effort: Effort, near: Point | None, slope: float

@@ -69,7 +69,7 @@ def _guess(total: Total, start: Any) -> tuple[Point, np.ndarray, bool]:
 def _rule_for(
     total: Total, points: np.ndarray, near: Point, first: int, bound: float
 ) -> tuple[int, float]:
-    """Return the first rung from `first` whose error hardly varies over the points, and by how much."""
+    """Return the first rung from `first` whose error hardly varies over the points, and its sd."""
     verified = len(total.efforts) - 1
     if first == verified:
         return first, 0.0
@@ -88,7 +88,7 @@ def _rule_for(
 
 
 def sample(parts: Parts, settings: Settings, bar: Any, meanwhile: Any) -> Run:
-    """Run NUTS on a cheap rule, and again, more carefully, if the draws show that it was not enough.
+    """Run NUTS on a cheap rule, and again more carefully if the draws show it was not enough.
 
     Parameters
     ----------

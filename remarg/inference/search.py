@@ -124,12 +124,12 @@ class Search:
     def _mind_edges(self) -> bool:
         """Pin the coordinates whose best value is an edge, and free those whose best is not."""
         changed = False
-        for j in np.flatnonzero(self.pinned):
+        for j in np.flatnonzero(self.pinned).tolist():
             found = boundary.scan(self.objective, self.effort, self.point, j, -self.pinned[j], True)
             if found.best.value > self.point.value + 3 * boundary.LOSS:
                 self.point, self.pinned[j], changed = self._at(found.best.z), 0, True
         errors = self.metric.errors
-        for j in np.flatnonzero(self.bounded & (errors > _WEAK) & (self.pinned == 0)):
+        for j in np.flatnonzero(self.bounded & (errors > _WEAK) & (self.pinned == 0)).tolist():
             sides = {
                 sign: boundary.scan(self.objective, self.effort, self.point, j, sign, False)
                 for sign in (-1, 1)
@@ -295,9 +295,10 @@ class Search:
                 raise self.unidentified(np.abs(way) > 0.5 * errors)
             if any(level) and not all(level) and self.distance < 0.05:
                 raise FitError(
-                    f"The likelihood keeps rising as {self.problem.describe(np.abs(way) > 0.8 * errors)} "
-                    "grows without bound, so there is no estimate. The outcomes are probably "
-                    "separated by a covariate: drop it, or use fit_map with a proper prior."
+                    "The likelihood keeps rising as "
+                    f"{self.problem.describe(np.abs(way) > 0.8 * errors)} grows without bound, so "
+                    "there is no estimate. The outcomes are probably separated by a covariate: "
+                    "drop it, or use fit_map with a proper prior."
                 )
         if self.distance < CLOSE and self.metric.definite:
             self._newton(1e-6)
@@ -311,7 +312,7 @@ class Search:
                 raise self.unidentified((involved | wild) & (errors > 0))
 
     def _misfit(self) -> float:
-        """Return how wrongly the metric predicts the gradient a standard error away on all columns."""
+        """Return how wrongly the metric predicts the gradient one SE away along all columns."""
         basis, errors = self.metric.basis, self.metric.errors
         if not self._is_large or errors[self.bounded].max(initial=0) > _WEAK:
             return np.inf

@@ -65,15 +65,13 @@ def require_integrated(part: Part, names: Collection[str]) -> None:
         governed = [
             n for n, v in traced.select("prior", names).items() if v in reached and n != name
         ]
-        if governed and reached.isdisjoint(terms):
-            effect = governed[0]
-        else:
-            effect = _scaled_vector(part, name, values)
+        ignored = governed and reached.isdisjoint(terms)
+        effect = governed[0] if ignored else _scaled_vector(part, name, values)
         if effect is not None:
             raise FitError(
-                f"Site {effect!r} is a random effect governed by {name!r}, but it is not integrated "
-                "out, and maximum likelihood would ignore its distribution. Add it to the effects "
-                "of marginalize, or use remarg.nuts."
+                f"Site {effect!r} is a random effect governed by {name!r}, but it is not "
+                "integrated out, and maximum likelihood would ignore its distribution. Add it to "
+                "the effects of marginalize, or use remarg.nuts."
             )
 
 
@@ -82,24 +80,14 @@ def _scaled_vector(part: Part, scale: str, values: dict[str, Var]) -> str | None
     traced, graph = part.traced, part.traced.graph
     if traced.sites[scale].support != "bounded" or graph.size(values[scale]) > 1:
         return None
-    for op in graph.ops:
-        if op.name == "mul" and values[scale] in op.inputs:
-            for name, var in values.items():
-                once = (
-                    sum(values[scale] in other.inputs for other in graph.needed(_data(part))) == 1
-                )
-                if (
-                    var in op.inputs
-                    and graph.size(var) > 1
-                    and traced.sites[name].support == "real"
-                    and once
-                ):
-                    return name
+    terms = [part.proved.terms[i].var for i in part.proved.numbers(["data"])]
+    uses = [op for op in graph.needed(terms) if values[scale] in op.inputs]
+    if len(uses) != 1 or uses[0].name != "mul":
+        return None
+    for name, var in values.items():
+        if var in uses[0].inputs and graph.size(var) > 1 and traced.sites[name].support == "real":
+            return name
     return None
-
-
-def _data(part: Part) -> list[Var]:
-    return [part.proved.terms[i].var for i in part.proved.numbers(["data"])]
 
 
 def is_gaussian_in(part: Part, names: Collection[str]) -> bool:

@@ -69,7 +69,7 @@ class Ensemble:
         return np.concatenate(visited)
 
     def _rewhiten(self, visited: np.ndarray) -> None:
-        """Make the covariance of the visited positions the new metric, trusting it by their number."""
+        """Make the visited positions' covariance the new metric, trusting it by their number."""
         count, dim = visited.shape
         covariance = np.atleast_2d(np.cov(visited.T))
         trust = count / (count + 5 * dim)

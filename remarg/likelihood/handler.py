@@ -29,8 +29,8 @@ class marginalize(Messenger):
     """Integrate random effects out of a numpyro model, subject by subject.
 
     The result is a numpyro model, in which one factor named "marginal" replaces the effects and the
-    observations that they reach. `bind` gives its likelihoods on some data. Under `Predictive` it is
-    the original model, so it predicts for new subjects unless the samples hold the effects.
+    observations that they reach. `bind` gives its likelihoods on some data. Under `Predictive` it
+    is the original model, so it predicts for new subjects unless the samples hold the effects.
 
     Parameters
     ----------

@@ -87,7 +87,7 @@ class Likelihood:
         return self._join(self._each(params, variants.conditional, pieces, [True] * len(pieces)))
 
     def plug_in(self, params: Values = None, at: str = "prior_mean") -> Any:
-        """Return the conditional value at the "prior_mean", "posterior_mean" or "posterior_mode"."""
+        """Return log f(data | b) at the "prior_mean", "posterior_mean" or "posterior_mode"."""
 
         def plugged(part: Part, inputs: dict[str, Any]) -> Array:
             return variants.conditional(part, inputs, variants.plug_in_values(part, inputs, at))

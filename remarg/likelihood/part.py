@@ -171,8 +171,8 @@ class Part:
                 raise StructureError(f"In `{argument}`: {unknown_site(name, names)}")
         if missing := [name for name in required if name not in given]:
             raise StructureError(
-                f"`{argument}` has no value for {missing}. Give one for each of {list(required)}; if "
-                "one is an outcome, pass its observations to the model."
+                f"`{argument}` has no value for {missing}. Give one for each of {list(required)}; "
+                "if one is an outcome, pass its observations to the model."
             )
         values = {}
         for name in filter(given.__contains__, names):
@@ -181,7 +181,8 @@ class Part:
             value = (jnp if is_traced(value) else np).asarray(value, dtype)
             if value.shape != shape:
                 raise StructureError(
-                    f"`{argument}[{name!r}]` has shape {value.shape}, but the site has shape {shape}."
+                    f"`{argument}[{name!r}]` has shape {value.shape}, but the site has shape "
+                    f"{shape}."
                 )
             values[name] = value
         return values
@@ -198,8 +199,8 @@ class Part:
         for name, inside in valid.on_host(params).items():
             if name in params and not inside.all() and not valid.on_host(nudged)[name].all():
                 raise StructureError(
-                    f"`params[{name!r}]` is {params[name]}, which is outside the support of its prior. "
-                    "Give values on the constrained scale."
+                    f"`params[{name!r}]` is {params[name]}, which is outside the support of its "
+                    "prior. Give values on the constrained scale."
                 )
 
     def require(self, ok: Any, error: Any) -> None:

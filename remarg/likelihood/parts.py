@@ -122,14 +122,11 @@ class Parts(Sequence[Part]):
         for name in values.keys() & self[0].traced.sites.keys():
             if self[0].traced.varies("value", name):
                 axis, whole = self.axis(name), np.asarray(values[name])
-                ends = (
-                    np.cumsum([part.traced.sites[name].shape[axis] for part in self])
-                    if axis is not None
-                    else []
-                )
-                for piece, value in zip(
-                    pieces, whole if axis is None else np.split(whole, ends[:-1], axis), strict=True
-                ):
+                shares: Any = whole
+                if axis is not None:
+                    ends = np.cumsum([part.traced.sites[name].shape[axis] for part in self])
+                    shares = np.split(whole, ends[:-1], axis)
+                for piece, value in zip(pieces, shares, strict=True):
                     piece[name] = value
         return pieces
 
@@ -180,8 +177,8 @@ def _check_agreement(parts: Sequence[Mapping[str, Any]]) -> None:
             first["labels"] is None
         ):
             raise StructureError(
-                f"Parts 0 and {number} differ in their effects, or only one names its subjects. Bind "
-                "every part from the same `marginalize`."
+                f"Parts 0 and {number} differ in their effects, or only one names its subjects. "
+                "Bind every part from the same `marginalize`."
             )
     if first["labels"] is not None:
         labels, times = np.unique(

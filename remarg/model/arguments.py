@@ -32,7 +32,7 @@ def as_array(value: Any) -> Any:
     if isinstance(value, jax.Array):
         return widen(value)
     if np.ma.isMaskedArray(value):
-        return value.astype(float).filled(np.nan)
+        return np.ma.filled(value.astype(float), np.nan)
     array = np.asarray(value)
     if array.dtype == object:
         gaps = [not isinstance(entry, int | float | np.number | np.bool_) for entry in array.flat]

@@ -104,7 +104,7 @@ def check_vectorised(units: Mapping[str, Units], terms: Sequence[Term]) -> None:
     for stem, names in families.items():
         if len(names) > 2 and not any(len(term.units.keys() & names) > 1 for term in terms):
             raise StructureError(
-                f"The effects {names[0]!r} to {names[-1]!r} are one site per subject. Vectorise the "
-                f"loop: `with numpyro.plate('subject', {len(names)}): {stem} = numpyro.sample("
-                f"{stem!r}, ...)`, and index it as `{stem}[subject]`."
+                f"The effects {names[0]!r} to {names[-1]!r} are one site per subject. Vectorise "
+                f"the loop: `with numpyro.plate('subject', {len(names)}): {stem} = "
+                f"numpyro.sample({stem!r}, ...)`, and index it as `{stem}[subject]`."
             )

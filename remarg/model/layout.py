@@ -54,7 +54,8 @@ def _blocks(proved: Proved) -> list[_Block]:
             ("finite", "code", {name: codes[name] for name in codes if bounds[name] is not None}),
             ("real", "real", traced.select("real", factor.sites)),
         ]:
-            slots, states = [], []
+            slots = []
+            states: list[int] = []
             for name, var in sources.items():
                 units, index = proved.units[name], factor.sites[name]
                 rows = (len(states), len(states) + traced.graph.size(var) // units.count)
@@ -120,8 +121,8 @@ class Layout:
         if grouping.crossed:
             largest = max(grouping.factors, key=lambda factor: factor.size)
             raise AccuracyError(
-                f"The effects {list(self._proved.units)} are crossed and the model is not Gaussian, so "
-                "no rule reaches a tolerance. Either name one factor alone, best "
+                f"The effects {list(self._proved.units)} are crossed and the model is not "
+                "Gaussian, so no rule reaches a tolerance. Either name one factor alone, best "
                 f"{list(largest.sites)}, and sample the rest with remarg.nuts, or, for continuous "
                 "effects, accept the approximation of rule=remarg.Laplace()."
             )
@@ -170,24 +171,27 @@ class Layout:
         if block.kind != "real":
             if prod(block.states) > MOST_STATES:
                 raise StructureError(
-                    f"The discrete effects {list(block.sites)} have {prod(block.states):,} joint states "
-                    f"per subject, and the limit is {MOST_STATES:,}. If they are independent given "
-                    "the subject, declare them in a plate of their own; otherwise use fewer."
+                    f"The discrete effects {list(block.sites)} have {prod(block.states):,} joint "
+                    f"states per subject, and the limit is {MOST_STATES:,}. If they are "
+                    "independent given the subject, declare them in a plate of their own; "
+                    "otherwise use fewer."
                 )
             kind = Count if block.kind == "count" else Finite
             return kind(budget=2**17 if not nested else 2**13, states=block.states, **fields)
         if self._rule is not None and not last:
             raise StructureError(
-                f"rule={self._rule} cannot be used for {list(block.sites)}, because other effects are "
-                "nested in them. Leave `rule` out, or use remarg.Laplace() if all are continuous."
+                f"rule={self._rule} cannot be used for {list(block.sites)}, because other effects "
+                "are nested in them. Leave `rule` out, or use remarg.Laplace() if all are "
+                "continuous."
             )
         simple = dim > 3 or self._degree([block], self._averaged) <= 1
         if last and (self._rule or (simple and self._degree([block], self._terms) <= 2)):
             return self._laplace([block], self._rule.n if self._rule else 1, **fields)
         if dim > MOST_EFFECTS:
             raise AccuracyError(
-                f"Each subject has {dim} continuous effects in {list(block.sites)} and the model is not "
-                f"Gaussian; the limit is {MOST_EFFECTS}. Use fewer, or accept rule=remarg.Laplace()."
+                f"Each subject has {dim} continuous effects in {list(block.sites)} and the model "
+                f"is not Gaussian; the limit is {MOST_EFFECTS}. Use fewer, or accept "
+                "rule=remarg.Laplace()."
             )
         fields["reverse_only"] = self._placed(self._terms).function.late.reverse_only
         if dim > 5 or (dim > 3 and (self._tol is None or self._tol >= 1e-4)):

@@ -29,16 +29,16 @@ class Naming:
             for name, site in sites.items()
         }
         self._shapes = {name: site.shape for name, site in sites.items()}
-        for name, given in (dims or {}).items():
+        for name, chosen in (dims or {}).items():
             if name not in sites:
                 raise StructureError(f"In `dims`: {unknown_site(name, sites)}")
-            given = [given] if isinstance(given, str) else list(given)
-            if len(given) > len(self.dims[name]):
+            chosen = [chosen] if isinstance(chosen, str) else list(chosen)
+            if len(chosen) > len(self.dims[name]):
                 raise StructureError(
-                    f"`dims` gives site {name!r} the dimensions {given}, but its shape is "
+                    f"`dims` gives site {name!r} the dimensions {chosen}, but its shape is "
                     f"{sites[name].shape}."
                 )
-            self.dims[name][: len(given)] = given
+            self.dims[name][: len(chosen)] = chosen
         for name, names in self.dims.items():
             for dim, size in zip(names, sites[name].shape, strict=True):
                 self.check(dim, size, f"site {name!r}")

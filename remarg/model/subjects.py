@@ -63,7 +63,7 @@ def identify(
         sites = grouping.factors[0].sites
         whole = [name for name, index in sites.items() if np.array_equal(index, labels)]
         shaped = [name for name in whole if not units[name].flat]
-        single = [(name, *units[name].axes) for name in shaped if len(units[name].axes) == 1]
+        single = [(name, units[name].axes[0]) for name in shaped if len(units[name].axes) == 1]
         dim = next(filter(None, (naming.dims[name][axis] for name, axis in single)), dim)
         for name, axis in single:
             naming.dims[name][axis] = naming.dims[name][axis] or dim
@@ -125,12 +125,13 @@ def declared_owners(
         limit = count or np.inf
         if index.dtype.kind not in "iu" or index.min() < 0 or index.max() >= limit:
             raise StructureError(
-                f"`subjects[{name!r}]` must hold integer codes from 0 to one less than the number of "
-                "subjects. pandas.factorize makes them from any ids."
+                f"`subjects[{name!r}]` must hold integer codes from 0 to one less than the number "
+                "of subjects. pandas.factorize makes them from any ids."
             )
         if index.shape != shape[: index.ndim]:
             raise StructureError(
-                f"`subjects[{name!r}]` has shape {index.shape}, but the site's rows have shape {shape}."
+                f"`subjects[{name!r}]` has shape {index.shape}, but the site's rows have shape "
+                f"{shape}."
             )
         owners[name] = np.broadcast_to(
             index.reshape(index.shape + (1,) * (len(shape) - index.ndim)), shape

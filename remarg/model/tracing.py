@@ -53,7 +53,7 @@ class Call:
         for name, value in arguments.plain(dict(changes)).items():
             if name not in signature.parameters and not open_ended:
                 raise unknown_site(name, signature.parameters, "argument")
-            old = positional.get(name, kwargs.get(name))
+            old: Any = positional.get(name, kwargs.get(name))
             if np.isscalar(value) and getattr(old, "ndim", 0):
                 value = np.full(np.shape(old), value)
             if name in positional:
@@ -197,7 +197,7 @@ def _learn(traced: Traced) -> Choices:
 
 def trace(call: Call, effects: Iterable[str]) -> Traced:
     """Run the model symbolically, again where one run shows a better way."""
-    if not jax.config.jax_enable_x64:
+    if not jax.config.values["jax_enable_x64"]:
         raise RemargError(
             "remarg needs float64, which has been turned off since it was imported. Call "
             "jax.config.update('jax_enable_x64', True)."

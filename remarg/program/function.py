@@ -120,7 +120,8 @@ def _function(
     for var in [*(v for op in ops for v in op.inputs + op.outputs), *outputs.values()]:
         numbers.setdefault(var, len(numbers))
     made = {var for op in ops for var in op.outputs}
-    literals, arguments, missing = {}, {}, {}
+    literals, missing = {}, {}
+    arguments: dict[Var, Any] = {}
     kinds = {var: (graph.shapes[var], graph.dtypes[var]) for var in numbers}
     for var in numbers:
         if var in graph.values:

@@ -26,8 +26,8 @@ def _select(which: Array, *cases: Array) -> Array:
     return np.where(which, cases[1], cases[0]) if len(cases) == 2 else np.choose(which, cases)
 
 
-_SAME_NAME = """abs acos acosh add asin asinh atan atan2 atanh cbrt ceil cos cosh exp exp2 expm1 floor
-    log log1p logaddexp nextafter pow sign sin sinh sqrt square tan tanh"""
+_SAME_NAME = """abs acos acosh add asin asinh atan atan2 atanh cbrt ceil cos cosh exp exp2 expm1
+    floor log log1p logaddexp nextafter pow sign sin sinh sqrt square tan tanh"""
 _IDENTITIES = "copy mark name stop_gradient"
 ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in _SAME_NAME.split()},
@@ -126,9 +126,9 @@ def along_batch(per_index: Array, params: dict[str, Any]) -> Array:
 
 def _gather(x: Array, index: Array, **params: Any) -> Array:
     numbers, sizes = params["dimension_numbers"], params["slice_sizes"]
-    if len(numbers.start_index_map) == 1 == x.ndim == len(numbers.collapsed_slice_dims):
-        if params["mode"] != GatherScatterMode.FILL_OR_DROP:
-            return x.take(index[..., 0], mode="clip")
+    simple = len(numbers.start_index_map) == 1 == x.ndim == len(numbers.collapsed_slice_dims)
+    if simple and params["mode"] != GatherScatterMode.FILL_OR_DROP:
+        return x.take(index[..., 0], mode="clip")
     inside = np.minimum(np.maximum(index, 0), gather_limits(x.shape, params))
     dropped = numbers.collapsed_slice_dims + numbers.operand_batching_dims
     kept = [axis for axis in range(x.ndim) if axis not in dropped]

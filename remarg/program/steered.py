@@ -191,7 +191,8 @@ class _Plan:
 
     def _release_early(self) -> None:
         """Drop each large temporary after its last use, so that its memory is used again."""
-        later, steps = set(self._outputs), []
+        later = set(self._outputs)
+        steps: list[Step] = []
         for step in reversed(self._steps):
             for slot in self._large.intersection(step[1]) - later:
                 steps.append((type(None), (), slot))

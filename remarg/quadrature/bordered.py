@@ -65,10 +65,10 @@ class Design:
         entries = width * (len(owner) * dims[main] + 3 * subjects * width)
         if width > WIDEST_BORDER or entries > MOST_ENTRIES:
             raise StructureError(
-                f"This design is past the size limit for several grouping factors: one block holds "
-                f"{width:,} effects outside the largest factor (at most {WIDEST_BORDER:,}), and the "
-                f"matrices need {entries:,} entries (at most {MOST_ENTRIES:,}). Integrate out the "
-                "largest factor alone, and sample the others with remarg.nuts."
+                "This design is past the size limit for several grouping factors: one block holds "
+                f"{width:,} effects outside the largest factor (at most {WIDEST_BORDER:,}), and "
+                f"the matrices need {entries:,} entries (at most {MOST_ENTRIES:,}). Integrate out "
+                "the largest factor alone, and sample the others with remarg.nuts."
             )
         length = -(-len(owner) // subjects)
         counts, rank = -(-np.bincount(owner, minlength=subjects) // length), _rank_within(owner)

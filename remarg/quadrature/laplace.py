@@ -93,7 +93,8 @@ class Joint(Stage):
 
         def look(x: Any, _: None) -> Local:
             value, gradient, shape = self._examine(frozen, x)
-            return Local(value, *self._newton(shape, gradient), shape.definite)
+            step, decrement, length = self._newton(shape, gradient)
+            return Local(value, step, decrement, length, shape.definite)
 
         start = self._filled(START) if task.start is None else frozen.start
         near, _, found = climb(look, start, self.size, 1e-9, spread=self._spread)
@@ -108,7 +109,7 @@ class Joint(Stage):
             grid = Product(mode, shape.root, self.nodes, hermite_table(self.nodes))
             value = sweep(*lax.stop_gradient((task, grid))).value
             return with_gradient(task, grid, value, lax.stop_gradient(mode)) + shape.log_volume
-        dim = self.dim
+        dim: Any = self.dim
         if self.design is not None:
             factors = enumerate(zip(self.design.dims, mode, strict=True))
             dim = sum(self.design.by_subject(jnp.full(x.shape[1], d), f) for f, (d, x) in factors)

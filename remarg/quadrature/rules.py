@@ -21,7 +21,8 @@ class GaussHermite:
     def __post_init__(self) -> None:
         if not isinstance(self.n, Integral) or not 1 <= self.n <= _MOST_NODES:
             raise StructureError(
-                f"GaussHermite needs a whole number of nodes from 1 to {_MOST_NODES}, not {self.n!r}."
+                f"GaussHermite needs a whole number of nodes from 1 to {_MOST_NODES}, not "
+                f"{self.n!r}."
             )
 
 

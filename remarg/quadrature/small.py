@@ -9,15 +9,19 @@ from jax import Array, lax
 
 _UNROLLED = 4
 _LEAST_PIVOT = 1e-24
+_WHOLE: dict[Any, Any] = {
+    jnp.add: jnp.sum,
+    jnp.maximum: jnp.max,
+    jnp.minimum: jnp.min,
+    jnp.multiply: jnp.prod,
+}
 
 
 def fold(how: Callable[[Any, Any], Any], a: Array) -> Array:
     """Reduce the first axis; written out where it is short, so that XLA can fuse it."""
     if len(a) <= 2 * _UNROLLED:
         return reduce(how, [lax.index_in_dim(a, i, keepdims=False) for i in range(len(a))])
-    return {jnp.add: jnp.sum, jnp.maximum: jnp.max, jnp.minimum: jnp.min, jnp.multiply: jnp.prod}[
-        how
-    ](a, axis=0)
+    return _WHOLE[how](a, axis=0)
 
 
 def total(a: Array) -> Array:

@@ -93,6 +93,7 @@ def _remember(*arguments: Any) -> tuple[Array, Any]:
 def _pull_back(remembered: Any, cotangent: Any) -> tuple[Any, ...]:
     """Apply Fisher's identity: average the integrand's gradient over the nodes."""
     task, grid, value, anchor, wanted = remembered
+    tree: Any
     leaves, tree = jax.tree.flatten((task, grid))
     live = {
         i: leaf

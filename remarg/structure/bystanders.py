@@ -5,6 +5,7 @@ effect. They still belong with the subject's other rows when it is counted twice
 """
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -48,7 +49,9 @@ def nominal_owners(
     subjects
         The subject of each element of each variable that is integrated over.
     """
-    seeds = {var: {"low": _TOP - owner, "high": owner + 1} for var, owner in subjects.items()}
+    seeds: dict[Var, Any] = {
+        var: {"low": _TOP - owner, "high": owner + 1} for var, owner in subjects.items()
+    }
     walk = _Generous(graph, seeds, terms)
     found = [walk.labels(var) for var in terms]
     return [

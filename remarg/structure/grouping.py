@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 from scipy.sparse import coo_array
@@ -125,7 +126,7 @@ def _check_plates(
 def _nest(factors: list[Factor], terms: Sequence[Term], units: Mapping[str, Units]) -> bool:
     """Give each factor its parents, if the factors form a chain."""
     chain = [Factor(f.size, f.sites, list(f.owners), f.plates) for f in factors]
-    for outer, inner in reversed(list(zip(chain, chain[1:], strict=False))):
+    for outer, inner in reversed(list(pairwise(chain))):
         parent = _function(*_links(inner.owners, outer.owners), inner.size)
         if parent is None:
             return False

@@ -19,10 +19,8 @@ NONE = np.zeros((), np.int32)
 _COMPILED_ONLY = """bessel_i0e bessel_i1e clz complex conj eq_to erf_inv erfcx igamma igamma_grad_a
     igammac imag le_to log2 log_ndtr logit lt_to polygamma polynomial population_count real
     reduce_precision regularized_incomplete_beta relu round shift_right_logical zeta"""
-ELEMENTWISE = frozenset(
-    [*host.ELEMENTWISE, *_COMPILED_ONLY.split()]
-    + ["bitcast_convert_type", "convert_element_type", "integer_pow"]
-)
+_WITH_PARAMETERS = ("bitcast_convert_type", "convert_element_type", "integer_pow")
+ELEMENTWISE = frozenset([*host.ELEMENTWISE, *_COMPILED_ONLY.split(), *_WITH_PARAMETERS])
 MOVES = frozenset(host.MOVES)
 REDUCTIONS = frozenset(host.REDUCTIONS) | {"argmax", "argmin", "reduce_xor"}
 _CUMULATIVE = frozenset({"cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"})

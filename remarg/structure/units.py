@@ -185,7 +185,9 @@ class Proof:
             if (mixed := self._mixed(var, (name, claim.shape, axis))).any()
         )
         first = int(np.flatnonzero(mixed)[0])
-        low, high = self._range(var, (name, claim.shape, axis)) or ()
+        span = self._range(var, (name, claim.shape, axis))
+        assert span is not None
+        low, high = span
         pair = claim.label(axis, _TOP - low.flat[first]), claim.label(axis, high.flat[first] - 1)
         obstacles = sorted(self._walk.obstacles)
         if self._graph.foreign:

@@ -80,7 +80,9 @@ class Walk:
             whole = len(known) == len(values) and op.name != "mark"
             results = host.evaluate(op.name, op.params, known) if whole else None
             return [
-                Fact({}, results and host.conform(results[i], shapes[i], graph.dtypes[var]))
+                Fact(
+                    {}, host.conform(results[i], shapes[i], graph.dtypes[var]) if results else None
+                )
                 for i, var in enumerate(op.outputs)
             ]
         if (loops := self._control_flow(op, inputs, shapes)) is not None:
