@@ -19,7 +19,10 @@ from remarg.inference.wrong import compare_fits, fit_variant
 from remarg.likelihood.handler import marginalize
 from remarg.likelihood.likelihood import Likelihood, combine
 from remarg.quadrature.rules import GaussHermite, Laplace
+from remarg.report.integrand_plot import plot_integrand
+from remarg.report.likelihood_plots import plot_error, plot_variants
 from remarg.report.posterior import nuts, to_arviz
+from remarg.report.subject_plots import plot_curves, plot_effects, plot_shrinkage
 
 jax.config.update("jax_enable_x64", True)
 
@@ -45,6 +48,12 @@ __all__ = [
     "lr_test",
     "marginalize",
     "nuts",
+    "plot_curves",
+    "plot_effects",
+    "plot_error",
+    "plot_integrand",
+    "plot_shrinkage",
+    "plot_variants",
     "predict",
     "profile",
     "simulate",

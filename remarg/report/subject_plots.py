@@ -1,0 +1,260 @@
+"""Pictures of all the subjects: their effects, their shrinkage and their curves."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from remarg.analysis.prediction import Changes, predict, typical
+from remarg.analysis.recovery import one
+from remarg.analysis.sources import Params, Source
+from remarg.analysis.targets import NAME, Target
+from remarg.errors import StructureError
+from remarg.inference.fit import Fit
+from remarg.likelihood import effects, variants
+from remarg.likelihood.likelihood import Likelihood
+from remarg.likelihood.part import Part
+from remarg.model.tracing import unknown_site
+from remarg.report import drawing
+from remarg.report.drawing import BLUE, GREY, ORANGE, RED
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_MOST_NAMED, _MOST_CURVES, _MOST_CLASSES = 50, 100, 10
+_DRAWS = 50  # of a posterior, for a mean that is only to be looked at
+
+
+def _points(known: Source) -> list[Params]:
+    if known.point is not None:
+        return [known.point]
+    values, count = known.draws(_DRAWS, 0)
+    return [one(values, i) for i in range(count)]
+
+
+def _rows(ax: "Axes | None", x: str, dim: str, labels: np.ndarray) -> tuple["Axes", bool]:
+    """Return axes with a row per label, and whether the rows are few enough to be named."""
+    named = len(labels) <= _MOST_NAMED
+    height = max(3, 1.4 + 0.16 * len(labels)) if named else 4.5
+    ax = drawing.axes(ax, x, f"{dim}, by rank", height=height)
+    # In points, less what the legend will take from the axes.
+    room = (ax.bbox.height * 72 / ax.figure.dpi - 30) / len(labels)
+    if named := named and room >= 5:
+        ax.set_ylabel(dim)
+        ax.set_yticks(np.arange(len(labels)), list(labels), parse_math=False, size=min(room, 9))
+        ax.set_ylim(-0.7, len(labels) - 0.3)
+    return ax, named
+
+
+def _entries(part: Part, site: str, component: Any) -> tuple[np.ndarray, str, np.ndarray, str]:
+    if site not in part.traced.sites:
+        raise unknown_site(site, part.traced.sites)
+    return drawing.entries(part, site, component)
+
+
+def plot_effects(
+    source: Fit | Likelihood,
+    site: str | None = None,
+    *,
+    component: Any = None,
+    params: Any = None,
+    level: float = 0.95,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Draw each subject's effect given the data, in order, with the intervals of `predict`.
+
+    A class label is drawn as the probability of each class. Up to 50 subjects are named, if the
+    axes have room.
+
+    Parameters
+    ----------
+    source, params, level
+        As for `predict`.
+    site
+        An effect, by default the first, or a deterministic site with an entry per subject.
+    component
+        For a vector, the label of one element. By default, the first.
+    ax
+        Where to draw. By default, a new figure.
+    """
+    known = Source.of(source, params)
+    part = known.lik.parts.only("plot_effects")
+    site = site or drawing.effect_site(part, None)
+    flat, name, labels, dim = _entries(part, site, component)
+    rows = np.arange(len(flat))
+    if site in part.proved.units and part.traced.sites[site].support == "label":
+        drawn: Any = [effects.effects(part, point)[site].probs for point in _points(known)]
+        probs = np.mean(drawn, axis=0).reshape(-1, drawn[0].shape[-1])[flat]
+        if probs.shape[1] > _MOST_CLASSES:
+            raise StructureError(
+                f"{site!r} has {probs.shape[1]} classes, and over {_MOST_CLASSES} cannot be told "
+                "apart by colour. Take their probabilities from lik.effects()."
+            )
+        order = np.argsort(probs @ np.arange(probs.shape[1]), kind="stable")
+        ax, _ = _rows(ax, f"probability of each class of {name}", dim, labels[order])
+        edges, ends = np.arange(len(rows) + 1) - 0.5, np.cumsum(probs[order], axis=1)
+        for k, (end, share) in enumerate(zip(ends.T, probs[order].T, strict=True)):
+            style: dict[str, Any] = {"orientation": "horizontal", "label": f"class {k}"}
+            ax.stairs(end, edges, baseline=end - share, fill=True, **style)
+        ax.set_xlim(0, 1)
+        return drawing.legend(ax, 5)
+    table = predict(source, site, params=params, level=level).iloc[flat]
+    order = np.argsort(table["estimate"].to_numpy(), kind="stable")
+    table = table.iloc[order]
+    ax, named = _rows(ax, name, dim, labels[order])
+    style = {"color": BLUE, "label": f"{100 * level:g}% interval"}
+    if named:
+        ax.hlines(rows, table["lower"], table["upper"], alpha=0.6, **style)
+    else:
+        ax.fill_betweenx(rows, table["lower"], table["upper"], alpha=0.3, linewidth=0, **style)
+    shape = "o" if named else "-"
+    ax.plot(table["estimate"], rows, shape, markersize=4, color=BLUE, label="mean given the data")
+    return drawing.legend(ax)
+
+
+def plot_shrinkage(
+    source: Fit | Likelihood,
+    site: str,
+    raw: Any,
+    *,
+    component: Any = None,
+    params: Any = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Draw how far the model moves each subject's own estimate towards the population average.
+
+    Parameters
+    ----------
+    source, site, component, params, ax
+        As for `plot_effects`.
+    raw
+        Each subject's estimate of the same quantity from its own data alone, such as a sample
+        proportion: an array in the subjects' order, or a Series indexed by their labels. One that
+        is not finite is left out.
+    """
+    known = Source.of(source, params)
+    part = known.lik.parts.only("plot_shrinkage")
+    flat, name, labels, dim = _entries(part, site, component)
+    if isinstance(raw, pd.Series) and set(raw.index.astype(str)) == set(labels):
+        raw = raw.set_axis(raw.index.astype(str)).loc[labels]
+    raw = np.asarray(raw, float)
+    if raw.shape != flat.shape:
+        raise StructureError(
+            f"`raw` has shape {raw.shape}, but {name!r} has {len(flat)} entries. Give one estimate "
+            f"for each {dim}."
+        )
+    call = part.traced.call
+    shrunk, average = (
+        _mean(known, Target(part, site, call, given)).ravel()[flat] for given in (call, None)
+    )
+    raw = np.where(np.isfinite(raw), raw, np.nan)
+    order = np.argsort(np.where(np.isnan(raw), shrunk, raw), kind="stable")
+    raw, shrunk, average, rows = raw[order], shrunk[order], average[order], np.arange(len(raw))
+    ax, named = _rows(ax, name, dim, labels[order])
+    size = 5 if named else 1.5
+    if named:
+        ax.hlines(rows, raw, shrunk, color=GREY, linewidth=1)
+    ax.plot(raw, rows, "o", ms=size, color=ORANGE, markerfacecolor="white", label="own data alone")
+    ax.plot(shrunk, rows, "o", ms=size, color=BLUE, label="mean under the model")
+    line = "--" if np.allclose(average, average[0]) else "|"
+    ax.plot(average, rows, line, color="black", linewidth=1, label="population average")
+    return drawing.legend(ax, 3)
+
+
+def _mean(known: Source, target: Target) -> np.ndarray:
+    mean = target.mean(typical(known))
+    return np.mean([mean(point) for point in _points(known)], axis=0)
+
+
+def _at_prior_mean(known: Source, target: Target) -> np.ndarray:
+    part, found = target.part, []
+    inputs = part.traced.select("value", part.proved.units)
+    value = part.function(inputs, part.traced.select("value", [NAME]))
+    with suppress(StructureError):
+        for point in map(target.inputs, _points(known)):
+            means = variants.plug_in_values(part, point, "prior_mean")
+            found.append(value.on_host({**point, **means})[NAME])
+    return np.mean(found, axis=0) if found else np.full(target.shape, np.nan)
+
+
+def _by_subject(target: Target, values: np.ndarray, at_most: int | None, size: int) -> np.ndarray:
+    """Average a prediction over each subject's rows; NaN for a subject that has none."""
+    owners = target.part.proved.owners[target.term]
+    if target.classes != (at_most is not None):
+        raise StructureError(
+            "A categorical outcome, and no other, needs `at_most`: the curves are then the "
+            "probability of that class or a lower one."
+        )
+    if at_most is not None:
+        last = drawing.position("at_most", at_most, range(values.shape[-1]))
+        values, owners = values[..., : last + 1].sum(axis=-1), owners.max(axis=-1)
+    if owners.max() < 0:
+        return np.full(size, values.mean())
+    owned = owners >= 0
+    counts = np.bincount(owners[owned], minlength=size)
+    return np.bincount(owners[owned], values[owned], size) / np.where(counts, counts, np.nan)
+
+
+def plot_curves(
+    source: Fit | Likelihood,
+    site: str,
+    along: Mapping[str, Any],
+    data: Changes = None,
+    *,
+    at_most: int | None = None,
+    params: Any = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Draw each subject's mean along a covariate, with the population average.
+
+    At each value the covariate is set to it in every row, and a subject's curve is the mean over
+    its rows, given its data. The curve at the effects' prior mean is drawn too: under a nonlinear
+    link it is not the average. Of over 100 subjects, 100 are drawn, evenly spaced by their level.
+
+    Parameters
+    ----------
+    source, site, params
+        As for `predict`.
+    along
+        One argument of the model and its values, such as ``{"dose": np.linspace(0, 10, 15)}``.
+    data
+        Other arguments to change, by name, such as ``{"drug": 1}``.
+    at_most
+        For a categorical outcome, draw the probability of this class or a lower one.
+    ax
+        Where to draw. By default, a new figure.
+    """
+    known = Source.of(source, params)
+    part = known.lik.parts.only("plot_curves")
+    drawing.effect_site(part, None)
+    grids = [np.asarray(grid) for grid in along.values()] if isinstance(along, Mapping) else []
+    if len(grids) != 1 or grids[0].ndim != 1 or len(grids[0]) < 2:
+        raise StructureError(
+            '`along` must give one argument two or more values, such as {"dose": [0, 1, 2]}.'
+        )
+    (argument,), values, size = along, np.sort(grids[0]), len(part.subjects)
+    call, columns = part.traced.call, []
+    for value in values:
+        new = call.changed({**(data or {}), argument: value})
+        fitted, population = (Target(part, site, new, given) for given in (call, None))
+        means = [_mean(known, fitted), _mean(known, population), _at_prior_mean(known, population)]
+        columns.append([_by_subject(fitted, mean, at_most, size) for mean in means])
+    own, averaged, plugged = np.transpose(columns, (1, 2, 0))
+    present = np.flatnonzero(np.isfinite(own).all(axis=1) & (part.subjects.multipliers > 0))
+    weights = part.subjects.multipliers[present] / part.subjects.multipliers[present].sum()
+    ranked = present[np.argsort(own[present].mean(axis=1), kind="stable")]
+    shown = ranked[np.linspace(0, len(ranked) - 1, min(len(ranked), _MOST_CURVES)).astype(int)]
+
+    name = f"mean of {site}" if at_most is None else f"P({site} ≤ {at_most})"
+    ax = drawing.axes(ax, argument, name)
+    lines = ax.plot(
+        values, own[shown].T, color=GREY, linewidth=0.8, alpha=2 / (2 + len(shown) ** 0.4)
+    )
+    some = f"{len(shown)} of {len(ranked):,} " * (len(shown) < len(ranked))
+    lines[0].set_label(f"{some}subjects")
+    ax.plot(values, weights @ averaged[present], color=BLUE, lw=2.5, label="population average")
+    if np.isfinite(plugged[present]).all():
+        ax.plot(values, weights @ plugged[present], "--", color=RED, label="at the prior mean")
+    return drawing.legend(ax, 3)
