@@ -26,6 +26,7 @@ class Design:
     coefficients: int = 5
     wide: bool = False
     second: str = ""  # another grouping factor: "nested" or "crossed"
+    r_peer: str = ""
 
     def data(self, seed=0):
         rng = np.random.default_rng(seed)
@@ -67,10 +68,10 @@ class Design:
                 eta = eta + numpyro.sample("v", dist.Normal(0, sd))[h]
         numpyro.sample("y", FAMILIES[self.family](eta), obs=y)
 
-    def marginal(self):
+    def marginal(self, **options):
         if self.second:
-            return remarg.marginalize(self.model, ["u", "v"], rule=remarg.Laplace())
-        return remarg.marginalize(self.model, "u")
+            return remarg.marginalize(self.model, ["u", "v"], rule=remarg.Laplace(), **options)
+        return remarg.marginalize(self.model, "u", **options)
 
     def columns(self, data):
         """Return the data as the formula's variables."""
@@ -84,13 +85,13 @@ class Design:
 
 
 DESIGNS = {
-    "logistic, 200,000 rows": Design(200_000),
-    "logistic, 1,000,000 rows": Design(1_000_000),
+    "logistic, 200,000 rows": Design(200_000, r_peer="lme4"),
+    "logistic, 1,000,000 rows": Design(1_000_000, r_peer="lme4"),
     "logistic with slope, 100,000 rows": Design(100_000, slope=True),
     "Poisson with slope, 100,000 rows": Design(100_000, "poisson", slope=True),
     "logistic, 50 coefficients": Design(200_000, coefficients=50),
     "logistic, subjects of 1 to 2,000 rows": Design(200_000, wide=True),
     "Gaussian with slope, 1,000,000 rows": Design(1_000_000, "gaussian", slope=True),
-    "nested logistic, Laplace": Design(100_000, second="nested"),
-    "crossed logistic, Laplace": Design(100_000, second="crossed"),
+    "nested logistic, Laplace": Design(100_000, second="nested", r_peer="glmmTMB"),
+    "crossed logistic, Laplace": Design(100_000, second="crossed", r_peer="glmmTMB"),
 }

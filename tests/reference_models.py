@@ -5,7 +5,10 @@ The models are written in different styles on purpose. Each builder takes the op
 """
 
 import json
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -29,13 +32,18 @@ def read(name, *groups):
     }
 
 
+class Case(NamedTuple):
+    effects: str | list[str]
+    data: Callable
+    model: Callable
+
+    def __call__(self, **options):
+        return remarg.marginalize(self.model, self.effects, **options).bind(**self.data())
+
+
 def builder(effects, data):
     """Turn a model into a function from options to its likelihood on ``data()``."""
-
-    def decorate(model):
-        return lambda **options: remarg.marginalize(model, effects, **options).bind(**data())
-
-    return decorate
+    return partial(Case, effects, data)
 
 
 def real(name, scale=5.0):

@@ -18,7 +18,7 @@ from remarg.inference.space import Space
 from remarg.likelihood.marginal import Marginal
 from remarg.program import processes
 from remarg.program.function import on_device
-from remarg.program.pytree import record, static
+from remarg.program.pytree import form, record, static
 from remarg.quadrature.task import Effort
 
 BLOCK = 25
@@ -50,8 +50,7 @@ class Target:
     def grouped(parts: Sequence[tuple[Marginal, Any]]) -> tuple[Any, ...]:
         groups = defaultdict(list)
         for part in parts:
-            leaves, tree = jax.tree.flatten(part)
-            groups[tree, tuple(map(np.shape, leaves))].append(part)
+            groups[form(part)].append(part)
         stacked = [jax.tree.map(lambda *xs: np.stack(xs), *group) for group in groups.values()]
         return on_device(tuple(stacked))
 

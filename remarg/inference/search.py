@@ -213,8 +213,11 @@ class Search:
             self.metric.errors, 1e-300
         )
         step = step * np.maximum(self.metric.inflation, 1)
+        # A scale that has run off towards zero spoils every other coordinate's step.
+        runaway = self.bounded & (self.pinned == 0) & (np.abs(self.point.z) > 18)
+        which = runaway if runaway.any() else step >= 0.3 * step.max()
         return FitError(
-            f"The fit did not converge in {self.problem.describe(step >= 0.3 * step.max())}. The "
+            f"The fit did not converge in {self.problem.describe(which)}. The "
             "likelihood may have no maximum, or no single one. Give starting values with `start=`, "
             "simplify the model, or use fit_map with proper priors."
         )

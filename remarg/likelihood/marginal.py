@@ -17,6 +17,7 @@ from remarg.program.pytree import is_traced, record, static
 from remarg.program.steered import kernel, steered
 from remarg.quadrature.discrete import Finite
 from remarg.quadrature.task import Effort, Task, rounding
+from remarg.structure.padding import Sizes, pad
 
 
 class Evaluation(NamedTuple):
@@ -61,20 +62,24 @@ class Unreached:
     loose: dict[str, dict[int, Any]]
 
     @classmethod
-    def of(cls, proved: Proved, declared: Mapping[str, np.ndarray], size: int) -> "Unreached":
+    def of(
+        cls, proved: Proved, frame: Proved, sizes: Sizes, declared: Mapping[str, Any], size: int
+    ) -> "Unreached":
+        """Return the terms of a model, as computed in its `frame`: the model padded to `sizes`."""
         attached: dict[int, Summation] = {}
         loose: dict[str, dict[int, Any]] = {}
+        size = sizes.get(size, size)
         for i in proved.numbers(["data"]):
             site = proved.terms[i].site
             left = (proved.owners[i] < 0) & proved.traced.counted(proved.terms[i])
             if site in declared and declared[site].shape == left.shape and left.any():
-                attached[i] = Summation.of(np.where(left, declared[site], -1), size)
-            elif left.any():
+                attached[i] = Summation.of(pad(np.where(left, declared[site], -1), sizes, -1), size)
+            elif (left := pad(left, sizes, False)).any():
                 loose.setdefault(site, {})[i] = None if left.all() else np.flatnonzero(left)
         used = [*attached, *(i for terms in loose.values() for i in terms)]
         outputs = {i: proved.terms[i].var for i in used}
         inputs = proved.inputs
-        terms = function.extract(proved.traced.graph, inputs, outputs, inputs.values())
+        terms = function.extract(frame.traced.graph, inputs, outputs, inputs.values())
         return function.on_device(cls(size, terms, attached, loose))
 
     def __call__(self, params: Mapping[str, Any]) -> tuple[Any, dict[str, Array]]:

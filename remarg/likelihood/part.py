@@ -11,10 +11,10 @@ import numpy as np
 
 from remarg.errors import AccuracyError, StructureError
 from remarg.likelihood.marginal import Marginal, Unreached
-from remarg.model import checks, subjects
+from remarg.model import checks, padding, subjects
 from remarg.model.layout import Layout
 from remarg.model.naming import Naming
-from remarg.model.proved import prove
+from remarg.model.proved import Proved, prove
 from remarg.model.tracing import Call, Traced, trace, unknown_site
 from remarg.program import function
 from remarg.program.pytree import is_traced
@@ -69,10 +69,30 @@ class Part:
             subjects.per_subject("counts", data(options.counts), count),
             subjects.per_subject("weights", data(options.weights), count),
         )
+        self._sizes = padding.permitted(proved, padding.evened(proved, count))
         self._cache: dict[Any, Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Part, (self.call, self.options)
+
+    def _copy(self, **changes: Any) -> "Part":
+        other = object.__new__(Part)
+        vars(other).update(vars(self), _cache={}, **changes)
+        return other
+
+    def padded(self, sizes: Mapping[int, int]) -> "Part":
+        """Return a copy whose compiled functions work on axes of other lengths."""
+        if (sizes := padding.permitted(self.proved, sizes)) == self._sizes:
+            return self
+        other = self._copy(_sizes=sizes)
+        for name in ("frame", "marginal", "unreached", "stages"):
+            vars(other).pop(name, None)
+        return other
+
+    @cached_property
+    def frame(self) -> Proved:
+        """The model as it is compiled. Each array may be longer than the model's own."""
+        return padding.padded(self.proved, self._sizes)
 
     def cached(self, key: Any, make: Callable[[], Any]) -> Any:
         if key not in self._cache:
@@ -89,18 +109,21 @@ class Part:
         real = self.traced.select("real", self.proved.units).values()
         wide = sum(map(self.traced.graph.size, real)) > 3 * len(self.subjects)
         kept = rule and rule.n == 1 and "data" in roles and (len(grouping.factors) > 1 or wide)
-        return Layout(self.proved, roles, rule if kept else None, self.options.tol, averaged)
+        return Layout(self.frame, roles, rule if kept else None, self.options.tol, averaged)
 
     @cached_property
     def marginal(self) -> Marginal:
         options, integrand = self.options, None
         if self.proved.units:
-            integrand = Layout(self.proved, JOINT, options.rule, options.tol).integrand()
-        return Marginal(integrand, self.unreached, function.on_device(self.subjects.multipliers))
+            integrand = Layout(self.frame, JOINT, options.rule, options.tol).integrand()
+        multipliers = self.subjects.multipliers
+        if idle := self.unreached.size - len(multipliers):
+            multipliers = np.append(multipliers, np.zeros(idle))
+        return Marginal(integrand, self.unreached, function.on_device(multipliers))
 
     @cached_property
     def unreached(self) -> Unreached:
-        return Unreached.of(self.proved, self.declared, len(self.subjects))
+        return Unreached.of(self.proved, self.frame, self._sizes, self.declared, len(self.subjects))
 
     @cached_property
     def hidden(self) -> set[str]:
@@ -121,9 +144,7 @@ class Part:
 
     def standing_for(self, marginal: Any) -> "Part":
         """Return a copy in which a likelihood that needs no integral replaces the marginal."""
-        other = object.__new__(Part)
-        vars(other).update(vars(self), marginal=marginal, stages=(), _cache={})
-        return other
+        return self._copy(marginal=marginal, stages=())
 
     def tolerance(self, stages: Sequence[Any]) -> float:
         many = any(isinstance(stage, Sobol) for stage in stages)

@@ -10,9 +10,12 @@ import numpy as np
 
 from remarg.errors import StructureError
 from remarg.likelihood.part import Part
+from remarg.model import padding
 from remarg.model.subjects import Subjects
 from remarg.program import processes
-from remarg.program.pytree import is_traced
+from remarg.program.pytree import form, is_traced
+
+MOST_FORMS = 32
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,14 @@ class Parts(Sequence[Part]):
         others = sum(
             part["people"] for i, process in enumerate(facts) if i != rank for part in process
         )
+        sizes = padding.matched([(part.proved, len(part.subjects)) for part in local])
+        local = [part.padded(chosen) for part, chosen in zip(local, sizes, strict=True)]
+        if (forms := len({form(part.marginal) for part in local})) > MOST_FORMS:
+            raise StructureError(
+                f"These parts need {forms} separate compilations, and the limit is {MOST_FORMS}. "
+                "The model has a step, such as a scan or a sum over rows, that cannot be padded to "
+                "a common size. Use fewer parts, or parts of equal size."
+            )
         return cls(tuple(local), distributed, offset, others)
 
     def __len__(self) -> int:

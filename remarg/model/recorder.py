@@ -220,7 +220,7 @@ class Recorder(Messenger):
         batch, free = (len(shape) - max(d.event_dim, d.support.event_dim) for d in (fn, base))
         support, family = _support_kind(base, base.support), type(base).__name__
         self.sites[name] = Site(
-            name, kind, shape, _plates(msg, batch), batch, free, support, family
+            name, kind, tuple(map(int, shape)), _plates(msg, batch), batch, free, support, family
         )
         self.arrays["value", name] = msg["value"]
 

@@ -22,3 +22,9 @@ def record(cls: type[T]) -> type[T]:
 def is_traced(tree: Any) -> bool:
     """Tell whether any leaf is a tracer, whose value cannot be read."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def form(tree: Any) -> Any:
+    """Return a key that is equal for pytrees on which a function compiles to the same code."""
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, tuple(getattr(leaf, "shape", ()) for leaf in leaves)

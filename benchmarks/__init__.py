@@ -1,0 +1,1 @@
+"""remarg beside its peers. Run ``python -m benchmarks --help`` from the top of the repository."""

@@ -1,0 +1,30 @@
+"""Print the tables of the manual's page on speed."""
+
+import argparse
+
+import pandas as pd
+
+from benchmarks import fits, fresh, sampling, width
+
+TABLES = {
+    "large": fits.large,
+    "small": fits.small,
+    "gradient": fits.gradient,
+    "growth": fits.growth,
+    "nuts": sampling.table,
+    "crossed": sampling.crossed,
+    "width": width.table,
+    "enumeration": width.enumeration,
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
+    parser.add_argument("--repeats", type=int, default=3, help="fresh processes per timing")
+    parser.add_argument("--only", default="", help="run only the rows whose name holds this text")
+    parser.add_argument("--without-r", action="store_true", help="leave out lme4 and glmmTMB")
+    options = parser.parse_args()
+    runner = fresh.Runner(options.repeats, options.only, not options.without_r)
+    for name in options.tables:
+        table = pd.DataFrame.from_dict(dict(TABLES[name](runner)), orient="index")
+        print(f"\n{name}\n{table.to_string(float_format='{:.3g}'.format, na_rep='')}", flush=True)

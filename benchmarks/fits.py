@@ -1,0 +1,91 @@
+"""Maximum-likelihood fits, large and small, and the cost of one gradient."""
+
+import jax
+import numpy as np
+
+import remarg
+from benchmarks import peers
+from benchmarks.fresh import timed
+from benchmarks.real import REAL
+from benchmarks.simulated import DESIGNS, Design
+
+
+def _fit(marginal, data):
+    fit = remarg.fit_ml(marginal.bind(**data))
+    fit.summary()
+    return fit
+
+
+def _fit_design(design):
+    data = design.data()
+    seconds, fit = timed(_fit, design.marginal(), data)
+    size = sum(column.nbytes for column in data.values()) / 2**30
+    return {"s": seconds, "log likelihood": fit.log_likelihood, "data GB": size}
+
+
+def _truth(design):
+    data = design.data()
+    params = _fit(design.marginal(), data).params
+    return {"truth": float(design.marginal(tol=1e-10).bind(**data).total(params))}
+
+
+def large(runner):
+    for name, design in runner.chosen(DESIGNS):
+        truth, nodes = runner.once(_truth, design)["truth"], 1
+        if not design.second:
+            nodes = runner.once(peers.fewest_nodes, design, truth)["nodes"]
+        found = {"remarg": runner.median(_fit_design, design)}
+        found["glmm"] = runner.median(peers.fit_glmm, design, nodes)
+        if runner.with_r and design.r_peer and peers.r_has(design.r_peer):
+            found[design.r_peer] = runner.median(peers.fit_r, design, design.r_peer, nodes)
+        row = {"nodes": nodes}
+        for fitter, result in found.items():
+            row |= {f"{fitter} s": result["s"], f"{fitter} GB": result["GB"]}
+            row[f"{fitter} error"] = abs(result["log likelihood"] - truth)
+            if fitter != "remarg":
+                row[f"{fitter} ratio"] = result["s"] / found["remarg"]["s"]
+        yield name, row
+
+
+def _first_and_later(name):
+    case = REAL[name]
+    marginal, data = remarg.marginalize(case.model, case.effects), case.data()
+    first, fit = timed(_fit, marginal, data)
+    if name.startswith("PBC"):
+        return {"first fit s": first}
+    drawn = remarg.simulate(fit, seed=0)
+    again, _ = timed(_fit, marginal, data | {key: drawn[key] for key in drawn.keys() & data.keys()})
+    remarg.bootstrap(fit, 2, seed=0)
+    refit = timed(remarg.bootstrap, fit, 40, seed=1)[0] / 40
+    return {"first fit s": first, "new data s": again, "bootstrap refit s": refit}
+
+
+def small(runner):
+    for name, _ in runner.chosen(REAL):
+        yield name, runner.median(_first_and_later, name)
+
+
+def _per_row_and_node(rows):
+    design, nodes = Design(rows), 25
+    lik = design.marginal(rule=remarg.GaussHermite(nodes)).bind(**design.data())
+    params = {"beta": np.full(5, 0.1), "sd": np.array(1.0)}
+    evaluate = jax.jit(jax.value_and_grad(lik.total))
+    seconds = np.median([timed(evaluate, params)[0] for _ in range(8)][1:])
+    return {"ns per row and node": 1e9 * seconds / rows / nodes}
+
+
+def gradient(runner):
+    for rows in (200_000, 200_001):
+        yield f"{rows:,} rows", runner.median(_per_row_and_node, rows)
+
+
+def _bind_and_fit(rows):
+    design = Design(rows)
+    result = _fit_design(design)
+    del result["log likelihood"]
+    return result | {"bind s": timed(design.marginal().bind, **design.data())[0]}
+
+
+def growth(runner):
+    for rows in (1_000_000, 10_000_000):
+        yield f"{rows:,} rows", runner.median(_bind_and_fit, rows)

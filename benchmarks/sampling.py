@@ -1,0 +1,103 @@
+"""Effective samples per second: the marginal posterior against sampling the effects."""
+
+import arviz as az
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from numpyro import handlers
+from numpyro.infer import MCMC, NUTS
+
+import remarg
+from benchmarks.fresh import timed
+from benchmarks.real import REAL, SALAMANDER, Case
+from benchmarks.simulated import Design
+
+CHAINS, DRAWS = 4, 1000
+_SIMULATED = Design(20_000)
+CASES = {name: case for name, case in REAL.items() if name != "cbpp"}
+CASES["2,000 simulated subjects"] = Case("u", _SIMULATED.data, _SIMULATED.model)
+_ALL = CASES | {"salamander": SALAMANDER}
+
+
+def _non_centre(name, fn, obs):
+    """Sample a normal or multivariate normal site through standard normals."""
+    base = getattr(fn, "base_dist", fn)
+    z = numpyro.sample(f"{name}_z", dist.Normal().expand(fn.shape()).to_event(fn.event_dim))
+    if isinstance(base, dist.MultivariateNormal):
+        return None, base.loc + jnp.einsum("...ij,...j->...i", base.scale_tril, z)
+    return None, base.loc + base.scale * z
+
+
+def _stock(model, data):
+    mcmc = MCMC(
+        NUTS(model), num_warmup=1000, num_samples=DRAWS, num_chains=CHAINS, progress_bar=False
+    )
+    mcmc.run(jax.random.key(0), **data)
+    return mcmc.get_samples(group_by_chain=True), mcmc.get_extra_fields()["diverging"]
+
+
+def _ours(model, data):
+    idata = remarg.nuts(model.bind(**data), seed=0, progress_bar=False)
+    return idata.posterior, idata.sample_stats["diverging"]
+
+
+def _sample(name, route):
+    """Time a route, and summarise each element of the parameters that are not effects."""
+    if route != "remarg.nuts":
+        jax.config.update("jax_num_cpu_devices", CHAINS)  # so that numpyro's chains use all cores
+    case = _ALL[name]
+    data, effects = case.data(), np.atleast_1d(case.effects).tolist()
+    hidden = effects + ["v"] * (name == "salamander")
+    model = case.model
+    if route == "non-centred":
+        model = handlers.reparam(model, dict.fromkeys(hidden, _non_centre))
+    elif route != "centred":
+        model = handlers.reparam(model, dict.fromkeys(hidden[len(effects) :], _non_centre))
+        model = remarg.marginalize(model, effects)
+    seconds, (draws, diverging) = timed(_ours if route == "remarg.nuts" else _stock, model, data)
+    sites = handlers.trace(handlers.seed(case.model, 0)).get_trace(**data)
+    latent = [n for n, s in sites.items() if s["type"] == "sample" and not s["is_observed"]]
+    columns = [
+        np.reshape(np.asarray(draws[n]), (CHAINS, DRAWS, -1)) for n in latent if n not in hidden
+    ]
+    columns = [c for c in np.moveaxis(np.concatenate(columns, axis=2), 2, 0) if c.std() > 1e-12]
+    result = {"s": seconds, "divergences": int(np.sum(diverging))}
+    result["ESS/s"] = min(float(az.ess(column)) for column in columns) / seconds
+    for i, column in enumerate(columns):
+        result |= {f"mean {i}": column.mean(), f"error {i}": float(az.mcse(column))}
+    return result
+
+
+def _gap(a, b):
+    """Return the largest difference of posterior means, in Monte Carlo errors."""
+    numbers = [key.split()[1] for key in a if key.startswith("mean")]
+    errors = [np.hypot(a[f"error {i}"], b[f"error {i}"]) for i in numbers]
+    return np.max(np.abs([a[f"mean {i}"] - b[f"mean {i}"] for i in numbers]) / errors)
+
+
+def _row(runner, name, stock):
+    sampled = [runner.median(_sample, name, route) for route in ("centred", "non-centred")]
+    best = max(sampled, key=lambda result: result["ESS/s"])
+    ours = runner.median(_sample, name, "remarg.nuts")
+    row = {"effects sampled ESS/s": best["ESS/s"], "remarg.nuts ESS/s": ours["ESS/s"]}
+    row |= {"ratio": ours["ESS/s"] / best["ESS/s"], "s": ours["s"], "GB": ours["GB"]}
+    row |= {"divergences": ours["divergences"], "gap in MC errors": _gap(ours, best)}
+    if stock:
+        row["stock NUTS ratio"] = runner.median(_sample, name, "stock")["ESS/s"] / best["ESS/s"]
+    return row
+
+
+def table(runner):
+    ratios = []
+    for name, _ in runner.chosen(CASES):
+        # Verifying two effects, or thousands of subjects, at every step takes many minutes.
+        row = _row(runner, name, stock=name in ("sleepstudy", "epil", "toenail"))
+        ratios.append(row["ratio"])
+        yield name, row
+    yield "geometric mean", {"ratio": np.exp(np.mean(np.log(ratios)))}
+
+
+def crossed(runner):
+    yield "salamander, females integrated out", _row(runner, "salamander", stock=False)
