@@ -33,13 +33,16 @@ def axes(ax: "Axes | None", x: str, y: str, title: str = "", height: float = 4.2
     return ax
 
 
-def legend(ax: "Axes", columns: int = 2) -> "Axes":
-    """Put the legend under the axis label, where it can hide nothing."""
+def legend(ax: "Axes") -> "Axes":
+    """Put the legend under the axis label, where it can hide nothing, in columns that fit."""
     from matplotlib.transforms import offset_copy
 
     below = offset_copy(ax.transAxes, ax.get_figure().figure, y=-34, units="points")  # type: ignore
     place: dict[str, Any] = {"bbox_to_anchor": (0.5, 0), "bbox_transform": below}
-    ax.legend(loc="upper center", ncols=columns, frameon=False, fontsize="small", **place)
+    for columns in range(4, 0, -1):
+        box = ax.legend(loc="upper center", ncols=columns, frameon=False, fontsize="small", **place)
+        if box.get_window_extent().width <= ax.bbox.width:
+            break
     return ax
 
 

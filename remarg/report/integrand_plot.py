@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 from scipy.integrate import cumulative_trapezoid
 
@@ -10,10 +9,10 @@ from remarg.analysis.sources import Params
 from remarg.errors import StructureError
 from remarg.inference.fit import Fit
 from remarg.likelihood import effects, variants
+from remarg.likelihood.averages import unpadded
 from remarg.likelihood.likelihood import Likelihood
-from remarg.likelihood.part import JOINT, Part
+from remarg.likelihood.part import Part
 from remarg.model.integrand import Integrand, Readout
-from remarg.model.layout import Layout
 from remarg.program.steered import steered
 from remarg.quadrature import curvature
 from remarg.quadrature.continuous import Quadrature
@@ -150,9 +149,10 @@ class _Line:
         grid = rule_grid(part, params) if self.alone else None
         if grid is None:
             return np.zeros(0)
-        readout = Layout(part.proved, JOINT, part.options.rule, None).readout([self._term])
+        readout = part.layout().readout([self._term])
         values = [_at_node(readout, grid, params, k)[self._term] for k in range(int(grid.count))]
-        return np.array([self.pick(value) for value in jax.device_get(values)])
+        shape = self._modes[self._site].shape
+        return np.array([self.pick(unpadded(np.asarray(value), shape)) for value in values])
 
     def prior_mean(self) -> float | None:
         try:

@@ -78,8 +78,9 @@ def plot_variants(
     for name, curve in zip(variants, np.transpose(totals), strict=True):
         if np.isfinite(curve).any():
             (label, colour), best = _VARIANTS[name], int(np.nanargmax(curve))
-            peaked = curve[best] > max(curve[0], curve[-1]) + 1e-6
-            ax.plot(values, curve, "o-", markevery=[best] * int(peaked), color=colour, label=label)
+            ax.plot(values, curve, color=colour, label=label)
+            if curve[best] > max(curve[0], curve[-1]) + 1e-6:
+                ax.plot(values[best], curve[best], "o", color=colour)
     return drawing.legend(ax)
 
 

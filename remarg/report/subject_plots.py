@@ -99,7 +99,7 @@ def plot_effects(
             style: dict[str, Any] = {"orientation": "horizontal", "label": f"class {k}"}
             ax.stairs(end, edges, baseline=end - share, fill=True, **style)
         ax.set_xlim(0, 1)
-        return drawing.legend(ax, 5)
+        return drawing.legend(ax)
     table = predict(source, site, params=params, level=level).iloc[flat]
     order = np.argsort(table["estimate"].to_numpy(), kind="stable")
     table = table.iloc[order]
@@ -160,7 +160,7 @@ def plot_shrinkage(
     ax.plot(shrunk, rows, "o", ms=size, color=BLUE, label="mean under the model")
     line = "--" if np.allclose(average, average[0]) else "|"
     ax.plot(average, rows, line, color="black", linewidth=1, label="population average")
-    return drawing.legend(ax, 3)
+    return drawing.legend(ax)
 
 
 def _mean(known: Source, target: Target) -> np.ndarray:
@@ -237,7 +237,7 @@ def plot_curves(
     (argument,), values, size = along, np.sort(grids[0]), len(part.subjects)
     call, columns = part.traced.call, []
     for value in values:
-        new = call.changed({**(data or {}), argument: value})
+        new = call.changed(data).changed({argument: value})
         fitted, population = (Target(part, site, new, given) for given in (call, None))
         means = [_mean(known, fitted), _mean(known, population), _at_prior_mean(known, population)]
         columns.append([_by_subject(fitted, mean, at_most, size) for mean in means])
@@ -257,4 +257,4 @@ def plot_curves(
     ax.plot(values, weights @ averaged[present], color=BLUE, lw=2.5, label="population average")
     if np.isfinite(plugged[present]).all():
         ax.plot(values, weights @ plugged[present], "--", color=RED, label="at the prior mean")
-    return drawing.legend(ax, 3)
+    return drawing.legend(ax)
