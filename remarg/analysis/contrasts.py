@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from remarg.analysis.prediction import Changes, typical
-from remarg.analysis.sources import Params, Source, tabulate
+from remarg.analysis.arguments import Changes, changed
+from remarg.analysis.sources import Function, Params, Source, tabulate, typical
 from remarg.analysis.targets import Target
 from remarg.errors import StructureError
 from remarg.inference.fit import Fit
@@ -30,9 +30,30 @@ _LINKS: dict[str, Callable[[Any], Any]] = {
 
 
 def _chosen(argument: str, name: str, options: dict[str, Any]) -> Any:
-    if name not in options:
+    if not isinstance(name, str) or name not in options:
         raise StructureError(f"`{argument}` must be one of {list(options)}, not {name!r}.")
     return options[name]
+
+
+def _people(part: Part, target: Target, shape: tuple[int, ...]) -> np.ndarray:
+    """Return how many people each of a site's fitted rows stands for."""
+    proved = part.proved
+    # A site that no effect reaches has the subjects of an outcome of its shape.
+    terms = sorted(proved.numbers(["data"]), key=lambda i: proved.terms[i].site != target.site)
+    owners = [part.declared.get(proved.terms[i].site, proved.owners[i]) for i in terms]
+    if len(target.part.subjects) == len(part.subjects):
+        own = target.part.proved.owners[target.term]
+        observed = part.traced.sites[target.site].kind == "observed"
+        owners.insert(len(owners) * observed, own.reshape(*shape, -1).max(axis=-1))
+    for owner in owners:
+        if owner.ndim and owner.shape == shape[: owner.ndim] and owner.max() >= 0:
+            return _along(np.append(part.subjects.multipliers, 1)[owner], shape)
+    return np.ones(shape)
+
+
+def _along(values: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """Spread values by row over the trailing axes of an outcome that is a vector."""
+    return np.broadcast_to(np.expand_dims(values, tuple(range(np.ndim(values), len(shape)))), shape)
 
 
 class _Rows:
@@ -43,30 +64,41 @@ class _Rows:
     """
 
     def __init__(
-        self, known: Source, part: Part, site: str, changes: Changes, proportion: bool
+        self,
+        known: Source,
+        part: Part,
+        site: str,
+        changes: Changes,
+        proportion: bool,
+        times: Any = None,
     ) -> None:
-        target = Target(part, site, part.traced.call.changed(changes), None)
-        self._mean, self.classes = target.mean(typical(known)), target.classes
-        shape = target.shape[:-1] if target.classes else target.shape
-        self.weights, self._trials = np.ones(shape), np.ones(())
-        if shape == part.traced.sites[target.site].shape:
-            mask, owner = (
-                part.traced.known("mask", target.site),
-                target.part.proved.owners[target.term],
-            )
-            owner = part.declared.get(target.site, owner[..., 0] if target.classes else owner)
-            if owner.max() < len(part.subjects):
-                self.weights = np.append(part.subjects.multipliers, 1)[owner]
-            self.weights = self.weights * (1 if mask is None else mask)
+        traced = part.traced
+        self.target = target = Target(
+            part, site, changed(traced, traced.call, changes), None, times
+        )
+        target.require_rowwise(typical(known))
+        shape = target.shape[:-1] if target.classes or times is not None else target.shape
+        weights, self._trials = np.ones(shape), np.ones(())
+        if shape == traced.sites[target.site].shape:
+            weights = _people(part, target, shape)
+            if (mask := traced.known("mask", target.site)) is not None:
+                batch = shape[: traced.sites[target.site].free]
+                weights = weights * _along(np.broadcast_to(mask, batch), shape)
         if proportion and not target.classes and target.trials is not None:
-            self._trials = np.maximum(target.trials, 1)
-            self.weights = self.weights * target.trials
-        self.weights = self.weights.ravel()
+            self._trials, weights = np.maximum(target.trials, 1), weights * target.trials
+        self._weights = weights.ravel()
 
-    def __call__(self, params: Params) -> np.ndarray:
-        mean = self._mean(params) / self._trials
-        mean = np.cumsum(mean, axis=-1)[..., :-1] if self.classes else mean
-        return mean.reshape(len(self.weights), -1)
+    def prepare(self, *params: Params) -> tuple[np.ndarray, np.ndarray, Function]:
+        """Return which rows count, their weights, and their means as `Target.mean` gives them."""
+        mean = self.target.mean(*params)
+
+        def rows(values: Params) -> np.ndarray:
+            means = mean(values) / self._trials
+            means = np.cumsum(means, axis=-1)[..., :-1] if self.target.classes else means
+            return means.reshape(len(self._weights), -1)
+
+        used = (self._weights > 0) & ~np.isnan(rows(params[0])).any(axis=1)
+        return used, self._weights[used], lambda values: rows(values)[used]
 
 
 def contrast(
@@ -76,6 +108,7 @@ def contrast(
     control: Changes,
     *,
     scale: str = "difference",
+    times: Any = None,
     params: Any = None,
     level: float = 0.95,
     draws: int = 500,
@@ -83,44 +116,79 @@ def contrast(
 ) -> pd.DataFrame:
     """Compare a site's population average under two sets of the model's arguments.
 
-    Each average is over the effects and over the rows, with `counts` and `weights`. A categorical
-    outcome gives one contrast for each cumulative probability.
+    Each average is over the effects and over the rows, with `counts` and `weights`; the masked rows
+    of an outcome are left out. A categorical outcome gives one contrast for each cumulative
+    probability.
 
     Parameters
     ----------
     treated, control
         The arguments to change, by name, such as ``{"drug": 1}`` and ``{"drug": 0}``.
     scale
-        "difference", "ratio" or "odds_ratio".
+        "difference", "ratio" or "odds_ratio". For the last, a binomial outcome is averaged per
+        trial; otherwise per row.
+    times
+        For an `EventTime`, compare the probabilities of surviving to each of these times.
     source, params, level, draws, seed
         As for `predict`.
     """
     known, compare = Source.of(source, params), _chosen("scale", scale, _SCALES)
     parts = known.lik.parts
     arms = [
-        [_Rows(known, part, site, changes, scale == "odds_ratio") for part in parts]
+        [_Rows(known, part, site, changes, scale == "odds_ratio", times) for part in parts]
         for changes in (treated, control)
     ]
 
-    def averages(values: Params) -> np.ndarray:
-        sums = [sum(rows.weights @ rows(values) for rows in arm) for arm in arms]
-        totals = [sum(rows.weights.sum() for rows in arm) for arm in arms]
-        a, b = parts.add_up(np.array(sums)) / parts.add_up(np.array(totals))[:, None]
-        if scale == "odds_ratio" and not np.all((0 < a) & (a < 1) & (0 < b) & (b < 1)):
-            raise StructureError(
-                f"An odds ratio needs probabilities, and {site!r} averages {a[0]:.3g}."
-            )
-        return np.stack([a, b, compare(a, b)])
+    def prepare(*points: Params) -> Function:
+        means = [[rows.prepare(*points)[1:] for rows in arm] for arm in arms]
+        totals = parts.add_up(np.array([sum(weights.sum() for weights, _ in arm) for arm in means]))
 
-    columns = known.summarise(averages, level, draws, seed)
+        def averages(values: Params) -> np.ndarray:
+            sums = [sum(weights @ mean(values) for weights, mean in arm) for arm in means]
+            return parts.add_up(np.array(sums)) / totals[:, None]
+
+        both = averages(points[0])
+        if scale == "odds_ratio" and (bad := both[(both <= 0) | (both >= 1)]).size:
+            raise StructureError(
+                f"An odds ratio needs probabilities, and {site!r} averages {bad[0]:.3g}."
+            )
+        if scale == "ratio" and not both[1].all():
+            raise StructureError(f"{site!r} averages 0 under `control`, so there is no ratio.")
+        return lambda values: np.vstack([pair := averages(values), compare(*pair)])
+
+    columns, target = known.summarise(prepare, level, draws, seed), arms[0][0].target
     index: Any = ["treated", "control", scale]
-    if arms[0][0].classes:
-        index = pd.MultiIndex.from_product(
-            [index, range(columns["se"].shape[1])], names=["", "at most"]
-        )
+    if target.times is not None:
+        index = pd.MultiIndex.from_product([index, target.times], names=["", "time"])
+    elif target.classes:
+        cuts = range(target.shape[-1] - 1)
+        index = pd.MultiIndex.from_product([index, cuts], names=["", "at most"])
     return tabulate(
         columns, index, f"Population average of {site}, with {100 * level:g}% intervals."
     )
+
+
+def _numbers(design: Any) -> pd.DataFrame:
+    try:
+        if hasattr(design, "columns"):
+            design = {name: np.asarray(design[name]) for name in design.columns}
+        return pd.DataFrame(design if isinstance(design, dict) else np.asarray(design), dtype=float)
+    except (TypeError, ValueError) as error:
+        raise StructureError(
+            f"`design` must be a table of numbers ({error}). pandas.get_dummies codes a factor."
+        ) from None
+
+
+def _least_squares(matrix: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return the matrix that takes outcomes to their weighted regression's coefficients."""
+    if not np.isfinite(matrix).all():
+        raise StructureError("`design` has a missing value in a row that counts. Fill it in.")
+    roots, norms = np.sqrt(weights), np.maximum(np.linalg.norm(matrix, axis=0), 1e-300)
+    if np.linalg.matrix_rank(matrix / norms) < len(norms):
+        raise StructureError(
+            "`design` has a redundant column. Drop it; a categorical outcome needs no intercept."
+        )
+    return np.linalg.pinv(matrix / norms * roots[:, None]) * roots / norms[:, None]
 
 
 def average_coefficients(
@@ -151,26 +219,30 @@ def average_coefficients(
     """
     known, linked = Source.of(source, params), _chosen("link", link, _LINKS)
     part = known.lik.parts.only("average_coefficients") if data is None else known.lik.parts[0]
-    rows, design = (
-        _Rows(known, part, site, data, link not in ("identity", "log")),
-        pd.DataFrame(design),
+    rows = _Rows(known, part, site, data, link not in ("identity", "log"))
+    table, shape = _numbers(design), rows.target.shape
+    size, cuts = (
+        (np.prod(shape[:-1]), shape[-1] - 1) if rows.target.classes else (np.prod(shape), 1)
     )
-    if len(design) != len(rows.weights):
-        raise StructureError(
-            f"`design` has {len(design)} rows, but {site!r} has {len(rows.weights)}."
-        )
-    used, cuts = rows.weights > 0, rows(typical(known)).shape[1]
-    matrix, names = np.repeat(design.to_numpy(float)[used], cuts, axis=0), list(design.columns)
-    if rows.classes:
-        matrix = np.hstack([np.tile(np.eye(cuts), (used.sum(), 1)), matrix])
+    if len(table) != size:
+        raise StructureError(f"`design` has {len(table)} rows, but {site!r} has {size:.0f}.")
+    matrix, names = np.repeat(table.to_numpy(), cuts, axis=0), list(table.columns)
+    if rows.target.classes:
+        matrix = np.hstack([np.tile(np.eye(cuts), (len(table), 1)), matrix])
         names = [f"at most {k}" for k in range(cuts)] + names
-    roots = np.sqrt(np.repeat(rows.weights[used], cuts))
-    if not np.isfinite(matrix).all() or np.linalg.matrix_rank(matrix) < len(names):
-        raise StructureError("`design` has a NaN or a redundant column. Drop it.")
-    solver = np.linalg.pinv(matrix * roots[:, None]) * roots
-    columns = known.summarise(
-        lambda values: solver @ linked(rows(values)[used]).ravel(), level, draws, seed
-    )
+
+    def prepare(*points: Params) -> Function:
+        used, weights, mean = rows.prepare(*points)
+        solver = _least_squares(matrix[np.repeat(used, cuts)], np.repeat(weights, cuts))
+        with np.errstate(all="ignore"):
+            means = mean(points[0])
+            if (bad := means[~np.isfinite(linked(means))]).size:
+                raise StructureError(
+                    f"The {link} link cannot take the mean {bad[0]:.3g} of {site!r}. Use another."
+                )
+        return lambda values: solver @ linked(mean(values)).ravel()
+
+    columns = known.summarise(prepare, level, draws, seed)
     return tabulate(
         columns, names, f"Population-averaged {link} coefficients; {100 * level:g}% intervals."
     )

@@ -1,46 +1,39 @@
 """Predictions for fitted subjects, new subjects and the population."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from remarg.analysis.recovery import Recovery, one
-from remarg.analysis.sources import Params, Source, spread, tabulate
+from remarg.analysis.arguments import Changes, changed
+from remarg.analysis.recovery import Recovery
+from remarg.analysis.sources import Source, spread, tabulate, typical
 from remarg.analysis.targets import NAME, Target
 from remarg.errors import StructureError
-from remarg.inference.fit import Fit
+from remarg.inference.fit import Fit, quantile
 from remarg.likelihood.likelihood import Likelihood
 from remarg.likelihood.part import Part
 
-Changes = Mapping[str, Any] | None
+# While it costs less than compiling, draw the effects again for the same parameters.
+_SPARE_WORK, _MOST_REPEATS = 30_000_000, 20
 
 
-def typical(source: Source) -> Params:
-    """Return parameters at which to choose a rule."""
-    return source.point if source.point is not None else one(source.samples or {}, 0)
-
-
-def _index(fitted: Part, target: Target, labelled: bool, times: Any) -> pd.Index:
+def _index(fitted: Part, target: Target, labelled: bool) -> pd.Index:
     site, shape = fitted.traced.sites[target.site], target.shape or (1,)
-    axes, names = (
-        [np.arange(size) for size in shape],
-        ["row", *(f"axis {a}" for a in range(1, len(shape)))],
-    )
+    axes = [np.arange(size) for size in shape]
+    names = ["row", *(f"axis {axis}" for axis in range(1, len(shape)))]
     for axis, dim in enumerate(fitted.naming.dims[site.name][: len(shape)]):
         names[axis] = dim or names[axis]
-        if labelled and site.shape[axis] == shape[axis]:
+        # Other subjects or rows may be as many as the fitted ones by chance.
+        if site.shape[axis] == shape[axis] and (labelled or (axis and dim != fitted.subjects.dim)):
             axes[axis] = fitted.naming.labels(site.name, axis)
-    if times is not None:
-        axes[-1], names[-1] = np.asarray(times), "time"
+    if target.times is not None:
+        axes[-1], names[-1] = target.times, "time"
     elif target.classes:
         names[-1] = "class"
-    return (
-        pd.MultiIndex.from_product(axes, names=names)
-        if len(axes) > 1
-        else pd.Index(axes[0], name=names[0])
-    )
+    if len(axes) == 1:
+        return pd.Index(axes[0], name=names[0])
+    return pd.MultiIndex.from_product(axes, names=names)
 
 
 def predict(
@@ -66,39 +59,50 @@ def predict(
     source, params
         A fit; or a likelihood, with `params` an arviz container, a dict of draws or plain values.
     data
-        The model's arguments for the rows to predict, by name. Those left out stay as they were.
+        The model's arguments for the rows to predict, by name, in a dict or a table. Those left out
+        stay as they were, and a number stands for a column of it. Outcomes are not needed.
     history
         The model's arguments for new subjects, outcomes included. Their effects are conditioned on
         these rows alone.
     population
         Average over the effects' own distribution. This is not the value at an effect of zero.
     times
-        For an `EventTime`, give the probability of surviving to each of these times, given survival
-        to the subject's last observed time.
+        For an `EventTime`, give the probability of surviving to each of these times, given what
+        was observed of the row: 1 up to a censored time, and 0 from an event on.
     draws
-        How many draws of the parameters, and of the effects, the intervals rest on.
+        How many draws of the parameters the intervals rest on, each with some of the effects.
 
     Returns
     -------
     A table of estimates, standard errors and limits. For a subject, these include the uncertainty
-    about its effects; for the population, only that about the parameters.
+    about its effects; for the population, only that about the parameters. A row that the fit
+    masked is NaN if it lacks a covariate.
     """
     known = Source.of(source, params)
+    quantile(level)
     if population and history is not None:
         raise StructureError("Give either a `history` or population=True, not both.")
     own_rows = history is not None or (population and data is not None)
     fitted = known.lik.parts[0] if own_rows else known.lik.parts.only("Predicting the fitted rows")
-    given = fitted.traced.call.changed(history)
-    target = Target(fitted, site, given.changed(data), None if population else given, times)
-    mean = target.mean(typical(known))
+    given = changed(fitted.traced, fitted.traced.call, history, history=True)
+    new = changed(fitted.traced, given, data)
+    target = Target(fitted, site, new, None if population else given, times)
+    target.require_rowwise(typical(known))
     if population:
-        columns = known.summarise(mean, level, draws, seed)
+        columns = known.summarise(target.mean, level, draws, seed)
     else:
         values, count = known.draws(draws, seed)
+        if known.point is None:
+            estimate = known.evaluate(target.mean, draws, seed).mean(axis=0)
+        else:
+            estimate = target.mean(known.point)(known.point)
         recovery = Recovery(target.part, {NAME: target.part.traced.vars["value", NAME]})
-        columns = spread(recovery(target.inputs(values, 1), count, seed)[2][NAME], level)
-        points = [one(values, i) for i in range(count)] if known.point is None else [known.point]
-        columns["estimate"] = sum(map(mean, points)) / len(points)
-    whom = "the population" if population else "new subjects" if history else "the fitted subjects"
-    index = _index(fitted, target, data is None and history is None, times)
+        repeats = int(np.clip(_SPARE_WORK // (count * recovery.work), 1, _MOST_REPEATS))
+        inputs = {k: np.repeat(v, repeats, axis=0) for k, v in target.inputs(values, 1).items()}
+        columns = spread(target.gapped(recovery(inputs, count * repeats, seed)[2][NAME]), level)
+        columns["estimate"] = estimate
+    whom = "the fitted subjects" if history is None else "new subjects"
+    whom = "the population" if population else whom
+    same_rows = data is None or (isinstance(data, dict) and all(map(np.isscalar, data.values())))
+    index = _index(fitted, target, history is None and same_rows)
     return tabulate(columns, index, f"{site} for {whom}, with {100 * level:g}% intervals.")

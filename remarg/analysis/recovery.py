@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
+from math import prod
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from remarg.errors import AccuracyError
+from remarg.likelihood.averages import unpadded
 from remarg.likelihood.hazards import check_hazards
 from remarg.likelihood.marginal import Marginal, evaluate
 from remarg.likelihood.part import Part
@@ -19,6 +21,7 @@ from remarg.program.function import on_device
 from remarg.program.graph import Var
 from remarg.program.pytree import record
 from remarg.quadrature.continuous import Continuous, cheap_lattices
+from remarg.quadrature.discrete import Finite
 from remarg.quadrature.task import Effort, Task
 
 _ERROR = 2.5e-4  # allowed at the draws that are checked, a quarter of what is promised for all
@@ -75,6 +78,7 @@ class Recovery:
 
     def __init__(self, part: Part, arrays: Mapping[Any, Var], effects: bool = True) -> None:
         self._part, self._exact = part, part.marginal
+        self._shapes = {key: part.traced.graph.shapes[var] for key, var in arrays.items()}
         self._arrays: Any = part.function({}, arrays)
         if not effects:
             self._exact = Marginal(
@@ -94,6 +98,13 @@ class Recovery:
         dims = [stage.dim for stage in self._stages if isinstance(stage, Continuous)]
         self._efforts = [*(cheap_lattices(tol, max(dims)) if dims else ()), Effort(tol, True, True)]
         self._start = None
+
+    @property
+    def work(self) -> int:
+        """Roughly how many terms one draw evaluates."""
+        nodes = [15 ** min(stage.dim, 3) for stage in self._stages if isinstance(stage, Continuous)]
+        nodes += [prod(stage.states) for stage in self._stages if isinstance(stage, Finite)]
+        return prod(nodes) * sum(owner.size for owner in self._part.proved.owners)
 
     def _choose(self, hard: Sequence[Draws], strict: bool) -> _Program:
         """Drop the lattices that are too coarse for some of these parameters."""
@@ -151,7 +162,8 @@ class Recovery:
         run(0)
         processes.in_threads(run, range(1, len(firsts)))
         value, loose, arrays = results
-        value = value[:, : len(self._part.subjects)]
+        value, shapes = value[:, : len(self._part.subjects)], self._shapes
+        arrays = {key: unpadded(array, (count, *shapes[key])) for key, array in arrays.items()}
         if np.isnan(value).any():
             who = self._part.subjects.describe(np.isnan(value).any(axis=0))
             raise AccuracyError(f"The likelihood of {who} is NaN at some of the draws.")

@@ -1,6 +1,9 @@
 """New data from a model, and the parametric bootstrap."""
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -10,22 +13,25 @@ from numpyro import handlers
 from numpyro.primitives import Messenger
 from tqdm.auto import trange
 
-from remarg.analysis.sources import Source
+from remarg.analysis.sources import Source, require_whole
 from remarg.errors import FitError, RemargError, StructureError
-from remarg.inference.fit import Fit
+from remarg.inference.fit import Fit, require_fit
 from remarg.inference.fitting import refit
 from remarg.likelihood.likelihood import Likelihood
+from remarg.likelihood.marginal import Marginal
 from remarg.likelihood.part import Part
 from remarg.likelihood.parts import Parts
 from remarg.likelihood.table import Table
 from remarg.model.recorder import Message
+from remarg.program.function import on_device
+from remarg.program.steered import steered
 
 
 class _Unobserve(Messenger):
     """Makes each observed site draw a new value of the shape that was observed."""
 
     def __init__(self, part: Part) -> None:
-        super().__init__()
+        super().__init__(part.traced.call.__call__)
         self._sites = part.traced.sites
 
     def process_message(self, msg: Message) -> None:
@@ -54,14 +60,24 @@ def redraw(
 
     def once(pair: tuple[Any, Any]) -> dict[str, Any]:
         key = jax.random.wrap_key_data(pair[1], impl="threefry2x32")
-        with handlers.block(), handlers.trace() as trace, handlers.seed(rng_seed=key):
-            with handlers.substitute(data=pair[0]), _Unobserve(part):
-                traced.call()
+        model = handlers.seed(handlers.substitute(_Unobserve(part), pair[0]), key)
+        with handlers.block():
+            trace = handlers.trace(model).get_trace()
         return {name: trace[name]["value"] for name in names}
 
     keys = np.random.default_rng(seed).integers(2**32, size=(count, 2), dtype=np.uint32)
     run = part.cached("redraw", lambda: jax.jit(lambda pairs: jax.lax.map(once, pairs)))
     return jax.device_get(run((latent, keys)))
+
+
+def _held(part: Part, effects: Any) -> dict[str, Any]:
+    units = list(part.proved.units)
+    held = part.values("effects", effects, units, ())
+    if len(held) < len(units) and (others := [name for name in effects or () if name not in held]):
+        raise StructureError(
+            f"`effects` can hold only the integrated sample sites {units}, not {others}."
+        )
+    return held
 
 
 def simulate(
@@ -91,12 +107,12 @@ def simulate(
     Event times are not censored, and `counts` play no part.
     """
     known = Source.of(source, params)
-    known, parts = Source(known.lik, known.point, None, known.samples), known.lik.parts
-    values, count = known.draws(draws or (1 if known.samples is None else 2**62), seed)
+    known, parts = replace(known, fit=None), known.lik.parts
+    every = 1 if known.samples is None else sys.maxsize
+    values, count = known.draws(every if draws is None else draws, seed)
     results = []
     for number, (part, held) in enumerate(zip(parts, parts.split(effects), strict=True)):
-        held = part.values("effects", held, list(part.proved.units), ())
-        held = {name: np.broadcast_to(value, (count, *value.shape)) for name, value in held.items()}
+        held = {k: np.broadcast_to(v, (count, *v.shape)) for k, v in _held(part, held).items()}
         results.append(redraw(part, {**values, **held}, count, [seed, parts.offset, number]))
     joined = {name: parts.concatenate(name, [r[name] for r in results], 1) for name in results[0]}
     single = draws is None and known.samples is None
@@ -111,14 +127,34 @@ def _require_simulable(part: Part) -> None:
     ]
     if unfit := censored + part.traced.named("factor"):
         raise StructureError(
-            f"Site {unfit[0]!r} is a factor or may be censored, so the model does not say how to draw "
-            "it. Use profile intervals, or censor the times from remarg.simulate and refit."
+            f"Site {unfit[0]!r} is a factor or may be censored, so the model does not say how to "
+            "draw it. Use profile intervals, or censor the times from remarg.simulate and refit."
         )
     if part.subjects.counts is not None or part.subjects.weights is not None:
         raise StructureError(
-            "The bootstrap draws each subject once, so it cannot honour `counts` or `weights`. Bind the "
-            "data with one subject per person, or use profile or sandwich intervals."
+            "The bootstrap draws each subject once, so it cannot honour `counts` or `weights`. "
+            "Bind the data with one subject per person, or use profile or sandwich intervals."
         )
+
+
+def _with_marginal(part: Part, marginal: Marginal) -> Part:
+    other = part.standing_for(on_device(marginal))
+    other.stages = marginal.integrand.stages if marginal.integrand else ()
+    return other
+
+
+def _rebinder(part: Part, example: Mapping[str, Any]) -> Callable[[Mapping[str, Any]], Part]:
+    """Return a function from new outcomes to the model bound to them."""
+
+    def bound(outcomes: Mapping[str, Any]) -> Part:
+        return part.with_model(handlers.condition(part.call.model, outcomes))
+
+    # Tracing and proving cost more than a refit, so do them once, for any outcomes.
+    marginal = part.cached("rebound", lambda: steered(lambda outcomes: bound(outcomes).marginal))
+    with suppress(RemargError):
+        marginal(example)
+        return lambda outcomes: _with_marginal(part, marginal(outcomes))
+    return bound
 
 
 def bootstrap(fit: Fit, replicates: int = 200, *, seed: int) -> pd.DataFrame:
@@ -129,21 +165,22 @@ def bootstrap(fit: Fit, replicates: int = 200, *, seed: int) -> pd.DataFrame:
     A row for each replicate, with a column for each row of ``fit.summary()``. A replicate that has
     no estimate is NaN.
     """
-    if not isinstance(fit, Fit) or fit.method not in ("ML", "REML", "MAP"):
-        raise StructureError("bootstrap takes the result of fit_ml or fit_map.")
-    part = fit.likelihood.parts.only("The bootstrap")
+    part = require_fit(fit).likelihood.parts.only("The bootstrap")
+    require_whole(replicates=replicates, seed=seed)
     _require_simulable(part)
     rows, failures = np.full((replicates, len(fit.estimates.rows)), np.nan), []
-    for i in trange(replicates, desc="bootstrap", delay=2, leave=False):
-        drawn = simulate(fit, seed=int(np.random.SeedSequence([seed, i]).generate_state(1)[0]))
-        outcomes = {name: drawn[name] for name in part.traced.named("observed")}
+    params = fit.estimates.space.params(fit.estimates.z)
+    point, rebind = {name: np.asarray(value)[None] for name, value in params.items()}, None
+    for i in trange(replicates, desc="bootstrap", delay=5, leave=False):
+        drawn = redraw(part, point, 1, [seed, i])
+        outcomes = {name: drawn[name][0] for name in part.traced.named("observed")}
+        rebind = rebind or _rebinder(part, outcomes)
         try:
-            other = part.with_model(handlers.condition(part.call.model, outcomes))
-            rows[i] = fit.estimates.shown(refit(fit, Likelihood(Parts((other,)))))
+            rows[i] = fit.estimates.shown(refit(fit, Likelihood(Parts((rebind(outcomes),)))))
         except RemargError as error:
             failures.append(error)
     if len(failures) == replicates:
-        raise FitError("No replicate could be fitted.") from (failures[0] if failures else None)
+        raise FitError(f"No replicate could be fitted: {failures[0]}") from failures[0]
     notes = [
         f"{len(failures)} replicates have no estimate; the first because: {e}" for e in failures[:1]
     ]

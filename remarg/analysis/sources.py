@@ -2,27 +2,56 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import numpy as np
-from scipy.special import ndtri
 
+from remarg.analysis.plausible import sampling_law, stratified_normals
+from remarg.analysis.recovery import extremes, one
 from remarg.errors import StructureError
-from remarg.inference.estimates import Estimates, jacobian
-from remarg.inference.fit import Fit, quantile
+from remarg.inference.estimates import jacobian
+from remarg.inference.fit import Fit, quantile, require_fit
 from remarg.inference.fitting import require_likelihood
 from remarg.likelihood.likelihood import Likelihood
 from remarg.likelihood.part import Part
 from remarg.likelihood.table import Table
 
 Params = dict[str, np.ndarray]
+Columns = dict[str, np.ndarray]
+Function = Callable[[Params], np.ndarray]
+# Makes a function of the parameters: an accurate one from typical values alone, and, given extreme
+# ones too, a quicker one that is good enough for draws.
+Prepare = Callable[..., Function]
+
+
+def require_whole(**arguments: Any) -> None:
+    """Check a seed, or a count of draws."""
+    for name, value in arguments.items():
+        least = int(name != "seed")
+        if not isinstance(value, Integral) or int(value) < least:
+            raise StructureError(f"`{name}` must be a whole number from {least} on, not {value!r}.")
 
 
 def stacked(part: Part, samples: Mapping[str, Any]) -> tuple[Params, int]:
-    """Check draws that have one leading axis, and return the likelihood's inputs and their number."""
-    arrays = {name: np.asarray(samples[name]) for name in part.proved.inputs if name in samples}
-    first = part.params({name: values[0] for name, values in arrays.items()})
-    count = len(next(iter(arrays.values()))) if arrays else 1
+    """Check draws on one leading axis, and return the likelihood's inputs and their number.
+
+    A site without that axis is the same in every draw.
+    """
+    sites = part.traced.sites
+    given = {name: np.asarray(samples[name]) for name in part.proved.inputs if name in samples}
+    arrays = {name: a for name, a in given.items() if a.ndim > len(sites[name].shape)}
+    shapes = {name: a.shape[: a.ndim - len(sites[name].shape)] for name, a in arrays.items()}
+    (count, *others), *unequal = set(shapes.values()) or [(1,)]
+    if others or unequal or not count:
+        raise StructureError(
+            f"The draws in `params` must be equally many and on one leading axis, but are {shapes}."
+            " Join the chains, as mcmc.get_samples() does."
+        )
+    for name, values in arrays.items():
+        if not np.isfinite(values).all():
+            raise StructureError(f"Some draws in `params[{name!r}]` are not finite. Drop them.")
+    first, *_ = [part.params(given | draw) for draw in extremes(arrays, 2 * len(arrays) + 1)]
     return {
         name: np.asarray(arrays[name], value.dtype)
         if name in arrays
@@ -33,79 +62,89 @@ def stacked(part: Part, samples: Mapping[str, Any]) -> tuple[Params, int]:
 
 @dataclass(frozen=True)
 class Source:
-    """A likelihood, with either a `point` (and perhaps its `estimates`) or posterior `samples`."""
+    """A likelihood, with either a `point` (and perhaps its `fit`) or posterior `samples`."""
 
     lik: Likelihood
     point: Params | None
-    estimates: Estimates | None = None
+    fit: Fit | None = None
     samples: Params | None = None
 
     @classmethod
     def of(cls, source: Fit | Likelihood, params: Any) -> "Source":
         if isinstance(source, Fit):
-            if params is not None or source.method not in ("ML", "REML", "MAP"):
-                raise StructureError(
-                    "Give either a result of fit_ml or fit_map, or a Likelihood and `params`."
-                )
-            estimates = source.estimates
-            return cls(source.likelihood, estimates.space.params(estimates.z), estimates)
+            if params is not None:
+                raise StructureError("Give either a fit, or a Likelihood and `params`, not both.")
+            estimates = require_fit(source).estimates
+            return cls(source.likelihood, estimates.space.params(estimates.z), source)
         part = require_likelihood(source)
-        names = part.visible("parameter", "param")
+        names, sites = part.visible("parameter", "param"), part.traced.sites
         if hasattr(params, "posterior"):
-            chains = {
-                name: params.posterior[name].to_numpy()
-                for name in names
-                if name in params.posterior
-            }
-            params = {
-                name: values.reshape(-1, *values.shape[2:]) for name, values in chains.items()
-            }
+            held = [name for name in names if name in params.posterior]
+            chains = {n: params.posterior[n].transpose("chain", "draw", ...) for n in held}
+            params = {n: a.to_numpy().reshape(-1, *a.shape[2:]) for n, a in chains.items()}
         given = [name for name in names if isinstance(params, Mapping) and name in params]
-        if given and np.ndim(params[given[0]]) > len(part.traced.sites[given[0]].shape):
+        if any(np.ndim(params[name]) > len(sites[name].shape) for name in given):
             return cls(source, None, samples=stacked(part, params)[0])
         return cls(source, part.params(params))
 
     def draws(self, count: int, seed: int) -> tuple[Params, int]:
-        """Return the posterior draws thinned to `count`, or as many from a fit's normal law."""
+        """Return the posterior draws thinned to `count`, or as many from a fit's sampling law."""
+        require_whole(draws=count, seed=seed)
         if self.samples is not None:
             size = len(next(iter(self.samples.values())))
             index = np.linspace(0, size - 1, min(count, size)).astype(int)
             return {name: values[index] for name, values in self.samples.items()}, len(index)
         points = [self.point or {}] * count
-        if (estimates := self.estimates) is not None:
-            # Stratified in each coordinate, which steadies the quantiles of a few hundred draws.
-            rng, strata = np.random.default_rng(seed), (np.arange(count) + 0.5) / count
-            normals = rng.permuted(np.tile(ndtri(strata), (estimates.basis.shape[1], 1)), axis=1)
-            points = [
-                estimates.space.params(z) for z in estimates.z + (estimates.basis @ normals).T
-            ]
+        if self.fit is not None:
+            normals = stratified_normals(count, self.fit.estimates.basis.shape[1], seed)
+            points = list(map(self.fit.estimates.space.params, sampling_law(self.fit)(normals)))
         return {name: np.stack([point[name] for point in points]) for name in points[0]}, count
 
-    def summarise(
-        self, function: Callable[[Params], np.ndarray], level: float, count: int, seed: int
-    ) -> dict[str, np.ndarray]:
+    def summarise(self, prepare: Prepare, level: float, count: int, seed: int) -> Columns:
         """Return a function's estimate, standard error and limits.
 
-        For a fit the error is by the delta method. For posterior draws these are the posterior mean
-        and sd. The limits are quantiles over the draws.
+        For posterior draws these are the mean, sd and quantiles. For a fit the error is by the
+        delta method, and a limit is the value where the parameters have gone that many standard
+        errors up its slope; or, if there are more slopes than draws, a quantile too.
         """
-        if self.point is not None and self.estimates is None:
-            value = function(self.point)
+        root = quantile(level)
+        require_whole(draws=count, seed=seed)
+        if self.point is None:
+            return spread(self.evaluate(prepare, count, seed), level)
+        function = prepare(self.point)
+        value = function(self.point)
+        if self.fit is None or not self.fit.estimates.basis.size:
             return {"estimate": value, "se": 0 * value, "lower": value, "upper": value}
-        draws, count = self.draws(count, seed)
-        values = np.stack([function({k: v[i] for k, v in draws.items()}) for i in range(count)])
-        columns = spread(values, level)
-        if (estimates := self.estimates) is not None:
-            slopes = jacobian(
-                lambda z: function(estimates.space.params(z)), estimates.z, estimates.basis
-            )
-            columns.update(estimate=function(self.point or {}), se=np.linalg.norm(slopes, axis=-1))
-        return columns
+        space, z, basis = self.fit.estimates.space, self.fit.estimates.z, self.fit.estimates.basis
+        slopes = jacobian(lambda z: function(space.params(z)), z, basis).reshape(value.size, -1)
+        errors = np.linalg.norm(slopes, axis=1)
+        ways = np.nan_to_num(slopes / np.maximum(errors, 1e-300)[:, None]).round(3)
+        ways, way_of = np.unique(ways, axis=0, return_inverse=True)
+        if 2 * len(ways) > count:
+            limits = spread(self.evaluate(prepare, count, seed), level)
+        else:
+            ends = np.tile(value.ravel(), (3, 1))
+            normals = root * ways / np.maximum(np.linalg.norm(ways, axis=1, keepdims=True), 0.5)
+            points = sampling_law(self.fit)(np.vstack([-normals, normals]))
+            for (side, way), point in zip(np.ndindex(2, len(ways)), points, strict=True):
+                ends[side, way_of == way] = function(space.params(point)).ravel()[way_of == way]
+            limits = {"lower": ends.min(axis=0), "upper": ends.max(axis=0)}
+        return {"estimate": value, "se": errors, "lower": limits["lower"], "upper": limits["upper"]}
+
+    def evaluate(self, prepare: Prepare, count: int, seed: int) -> np.ndarray:
+        """Return a function's value at each draw."""
+        points, count = self.draws(count, seed)
+        function = prepare(typical(self), *extremes(points, 4))
+        return np.stack([function(one(points, i)) for i in range(count)])
 
 
-def spread(values: np.ndarray, level: float) -> dict[str, np.ndarray]:
+def typical(source: Source) -> Params:
+    """Return parameters at which to choose a rule."""
+    return source.point if source.point is not None else one(source.samples or {}, 0)
+
+
+def spread(values: np.ndarray, level: float) -> Columns:
     """Summarise draws, which are on the first axis."""
-    quantile(level)
     lower, upper = np.quantile(values, [0.5 - level / 2, 0.5 + level / 2], axis=0, method="hazen")
     return {
         "estimate": values.mean(axis=0),
@@ -116,6 +155,5 @@ def spread(values: np.ndarray, level: float) -> dict[str, np.ndarray]:
 
 
 def tabulate(columns: Mapping[str, np.ndarray], index: Any, note: str) -> Table:
-    return Table({name: np.ravel(values) for name, values in columns.items()}, index=index).noted(
-        [note]
-    )
+    flat = {name: np.ravel(values) for name, values in columns.items()}
+    return Table(flat, index=index).noted([note])

@@ -12,6 +12,7 @@ from remarg.likelihood.part import Part
 
 _STEP = 1e-3  # standard errors
 _LARGEST_SHOWN = 50  # elements of a deterministic site that a summary still lists
+_WEAK = 0.5  # a standard error on the log or logit scale, past which a normal law misleads
 Function = Callable[[np.ndarray], np.ndarray]
 
 
@@ -51,13 +52,24 @@ class Estimates:
 
     @cached_property
     def names(self) -> list[str]:
-        """The sites that have an estimate: the parameters, then what is computed from them alone."""
+        """The sites with an estimate: the parameters, then what is computed from them alone."""
         part = self.part
         unfitted = set(part.visible("parameter", "param")) - set(self.fitted)
         unknown = part.traced.graph.reached(part.traced.select("value", unfitted).values())
         derived = part.traced.select("value", part.visible("deterministic"))
         known = [name for name, var in derived.items() if var not in unknown]
         return [*self.fitted, *(name for name in known if self.whole or self._is_small(name))]
+
+    @cached_property
+    def bounded(self) -> np.ndarray:
+        """Which coordinates belong to a constrained parameter."""
+        sites = self.part.traced.sites
+        return np.array([sites[name].support != "real" for name in self.space.sites], bool)
+
+    @cached_property
+    def weak(self) -> np.ndarray:
+        """Which of those the data say little about."""
+        return self.bounded & (np.linalg.norm(self.basis, axis=1) > _WEAK)
 
     def _is_small(self, name: str) -> bool:
         return np.prod(self.part.traced.sites[name].shape) <= _LARGEST_SHOWN

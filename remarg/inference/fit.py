@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from html import escape
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from remarg.quadrature.task import Effort
 
 def quantile(level: float) -> float:
     """Return the normal quantile for a two-sided interval."""
-    if not 0 < level < 1:
+    if not (isinstance(level, Real) and 0 < float(level) < 1):
         raise StructureError(f"`level` must lie between 0 and 1, such as 0.95, not {level!r}.")
     return float(ndtri(0.5 + level / 2))
 
@@ -86,10 +87,8 @@ class Fit:
         """The covariance of the parameters, labelled as in `summary`."""
         estimates = self.estimates
         own = [name in estimates.space.names for name, _ in estimates.rows.values()]
-        slopes, labels = (
-            jacobian(estimates.shown, estimates.z, estimates.basis),
-            list(estimates.rows),
-        )
+        slopes = jacobian(estimates.shown, estimates.z, estimates.basis)
+        labels = list(estimates.rows)
         return pd.DataFrame(slopes @ slopes.T, labels, labels).loc[own, own]
 
     @property
@@ -103,28 +102,39 @@ class Fit:
 
     @property
     def bic(self) -> float:
-        """With n the number of subjects, after `counts`."""
-        return -2 * self.log_likelihood + float(np.log(self.likelihood.parts.people)) * self.df
+        """With n the number of subjects, after `counts`.
+
+        A crossed design may be a single block, so there n counts the levels of the largest factor.
+        """
+        parts = self.likelihood.parts
+        people = parts.people
+        if parts[0].proved.grouping.crossed:
+            sizes = [[factor.size for factor in part.proved.grouping.factors] for part in parts]
+            people = max(people, parts.add_up(np.max(sizes, axis=1).sum()))
+        return -2 * self.log_likelihood + float(np.log(people)) * self.df
 
     def _table(self, function: Any, labels: Any, level: float) -> Table:
         estimates, limits = self.estimates, self.estimates.interval(function, quantile(level))
         columns = {"estimate": function(estimates.z), "se": estimates.errors(function)}
         return Table(columns | {"lower": limits[:, 0], "upper": limits[:, 1]}, index=labels)
 
-    def summary(self, level: float = 0.95) -> pd.DataFrame:
+    def summary(self, level: float = 0.95) -> Table:
         """Tabulate the estimates, their standard errors and Wald intervals.
 
         An interval is taken on the unconstrained scale and mapped back. Correlations stand in
         place of the entries of a Cholesky factor.
         """
-        notes = [
-            f"{100 * level:g}% Wald intervals{'; cluster-robust standard errors' * self.robust}."
-        ]
+        estimates = self.estimates
+        table = self._table(estimates.shown, list(estimates.rows), level)
+        robust = "; cluster-robust standard errors" * self.robust
+        notes = [f"{100 * level:g}% Wald intervals{robust}."]
         if self.boundary:
             notes.append(
                 f"On the boundary, so without a standard error: {', '.join(self.boundary)}."
             )
-        return self._table(self.estimates.shown, list(self.estimates.rows), level).noted(notes)
+        if weak := dict.fromkeys(estimates.space.sites[estimates.weak]):
+            notes.append(f"Weakly determined, so prefer remarg.profile: {', '.join(weak)}.")
+        return table.noted(notes)
 
     def derive(
         self, function: Callable[[dict[str, Any]], Any], level: float = 0.95
@@ -136,16 +146,23 @@ class Fit:
 
         def named(z: np.ndarray) -> Mapping[str, Any]:
             result = function(self.estimates.values(z))
-            return result if isinstance(result, Mapping) else {"value": result}
+            return dict(result) if isinstance(result, Mapping | pd.Series) else {"value": result}
 
         labels = [
             f"{name}[{', '.join(map(str, at))}]" if at else name
             for name, value in named(self.estimates.z).items()
             for at in np.ndindex(np.shape(value))
         ]
-        return self._table(
-            lambda z: np.concatenate([np.ravel(v) for v in named(z).values()]), labels, level
-        )
+
+        def flat(z: np.ndarray) -> np.ndarray:
+            return np.concatenate([np.zeros(0), *map(np.ravel, named(z).values())])
+
+        at_estimates = flat(self.estimates.z)
+        if at_estimates.dtype.kind != "f" or np.isnan(at_estimates).any():
+            raise StructureError(
+                f"The function must return numbers, but gives {at_estimates} at the estimates."
+            )
+        return self._table(flat, labels, level)
 
     def _heading(self) -> list[str]:
         criteria = (
@@ -158,3 +175,11 @@ class Fit:
 
     def _repr_html_(self) -> str:
         return f"<p>{'<br>'.join(map(escape, self._heading()))}</p>{self.summary()._repr_html_()}"
+
+
+def require_fit(fit: Any) -> Fit:
+    """Refuse anything but a fit of the marginal likelihood."""
+    if not isinstance(fit, Fit) or fit.method not in ("ML", "REML", "MAP"):
+        what = f"a {fit.method} fit" if isinstance(fit, Fit) else type(fit).__name__
+        raise StructureError(f"Expected the result of fit_ml or fit_map, not {what}.")
+    return fit

@@ -9,7 +9,7 @@ import pandas as pd
 from remarg.errors import FitError, StructureError
 from remarg.inference.ascent import ascend
 from remarg.inference.estimates import Estimates, jacobian
-from remarg.inference.fit import Fit, quantile
+from remarg.inference.fit import Fit, quantile, require_fit
 from remarg.inference.fitting import objectives
 from remarg.inference.metric import shortened
 from remarg.inference.objective import Objective, Point
@@ -32,7 +32,9 @@ class _Pulled:
     def __init__(self, objective: Objective, estimates: Estimates, row: int, scale: float) -> None:
         self._objective, self._estimates, self._row, self._scale = objective, estimates, row, scale
         self.efforts, self.size, self.goal = objective.efforts, objective.size, 0.0
-        self.basis = estimates.basis
+        self.bounded, pinned = estimates.bounded, estimates.pinned != 0
+        inner = shortened(estimates.basis, self.bounded, 1.0)
+        self.basis = np.hstack([inner, 0.5 * np.eye(len(pinned))[:, pinned]])
 
     def quantity(self, z: np.ndarray) -> np.ndarray:
         return self._estimates.shown(z)[self._row] / self._scale
@@ -61,6 +63,17 @@ def _off_the_edges(
     return z
 
 
+def _edge(pulled: _Pulled, z: np.ndarray, quantity: float) -> float:
+    """Return the bound that a quantity has all but reached."""
+    far = np.where(pulled.bounded & (np.abs(z) > 4), 800 * np.sign(z), z)
+    for j in np.flatnonzero(far != z):
+        with np.errstate(all="ignore"):
+            bound = float(pulled.quantity(np.where(np.arange(len(z)) == j, far, z)))
+        if 0 < abs(bound - quantity) < 0.01:
+            return bound
+    return quantity
+
+
 def _limit(
     pulled: _Pulled, effort: Effort, start: np.ndarray, top: Point, root: float, held: bool
 ) -> float:
@@ -78,7 +91,7 @@ def _limit(
             return centre + (quantity - centre) * abs(root) / found
         if found < abs(root):
             if abs(pulled.goal - quantity) > 30 and long is None:
-                return quantity  # the spring is taut against the edge of the support
+                return _edge(pulled, near.z, quantity)  # the spring is taut against the support
             short, z = (reach, found), start if held else near.z
         else:
             long = (reach, found)
@@ -107,13 +120,13 @@ def profile(
     A table of estimates and limits. A limit that the likelihood never reaches is the edge of the
     parameter's support.
     """
-    if not isinstance(fit, Fit) or fit.method not in ("ML", "REML", "MAP"):
-        raise StructureError("profile takes the result of fit_ml or fit_map.")
-    if fit.likelihood.parts[0].subjects.weights is not None:
+    if require_fit(fit).likelihood.parts[0].subjects.weights is not None:
         raise StructureError("A weighted likelihood has no profile interval. Use fit.summary().")
     estimates, root = fit.estimates, quantile(level)
     rows = estimates.rows
-    asked = list(rows) if names is None else [names] if isinstance(names, str) else list(names)
+    asked = list(rows) if names is None else [str(names)]
+    if isinstance(names, Iterable) and not isinstance(names, str):
+        asked = list(names)
     known = dict.fromkeys([*(site for site, _ in rows.values()), *rows])
     for name in asked:
         if name not in known:
@@ -122,12 +135,6 @@ def profile(
     effort, pinned = fit.working, estimates.pinned
     top = objective(estimates.z, effort)
     start = _off_the_edges(objective, effort, top, pinned)
-    bounded = np.array(
-        [estimates.part.traced.sites[s].support != "real" for s in estimates.space.sites]
-    )
-    basis = np.hstack(
-        [shortened(estimates.basis, bounded, 1.0), 0.5 * np.eye(len(pinned))[:, pinned != 0]]
-    )
     values, errors = estimates.shown(estimates.z), estimates.errors(estimates.shown)
     scales = np.where(np.isnan(errors), np.abs(estimates.shown(start) - values), errors)
     table = {}
@@ -136,7 +143,6 @@ def profile(
             limits = [values[row]] * 2
             if scales[row] > 0:
                 pulled = _Pulled(objective, estimates, row, scales[row])
-                pulled.basis = basis
                 ends = [
                     _limit(pulled, effort, start, top, sign * root, pinned.any())
                     for sign in (-1, 1)

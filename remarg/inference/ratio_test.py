@@ -42,14 +42,20 @@ def _effects(fit: Fit, kind: str) -> int:
     return sum(part.traced.graph.size(v) // part.proved.units[n].count for n, v in sources.items())
 
 
-def _observations(fit: Fit) -> list[bytes]:
-    values = [
-        np.sort(np.nan_to_num(np.ravel(known).astype(float)))
-        for part in fit.likelihood.parts
-        for name in part.traced.named("observed")
-        if (known := part.traced.known("value", name)) is not None
-    ]
-    return sorted(value.tobytes() for value in values)
+def _observations(fit: Fit) -> np.ndarray | None:
+    """Return the number, sum and sum of squares of the outcomes that count, if all are known."""
+    sums = np.zeros(3)
+    for part in fit.likelihood.parts:
+        traced, proved = part.traced, part.proved
+        for i in proved.numbers(["data"]):
+            term = proved.terms[i]
+            values, owner = traced.known("value", term.site), proved.owners[i]
+            owner = part.declared.get(term.site, owner)
+            if traced.sites[term.site].kind != "observed" or np.shape(values) != owner.shape:
+                return None
+            times = np.append(part.subjects.multipliers, 1)[owner] * traced.counted(term)
+            sums += [np.sum(times * np.where(times > 0, values, 0.0) ** k) for k in range(3)]
+    return sums
 
 
 def _require_comparable(null: Fit, full: Fit) -> None:
@@ -60,11 +66,16 @@ def _require_comparable(null: Fit, full: Fit) -> None:
             raise StructureError("A weighted likelihood has no ratio test. Use the Wald intervals.")
     if len({sum(np.size(fit.params[name]) for name in fit.reml) for fit in (null, full)}) > 1:
         raise StructureError(
-            "REML fits compare only if their fixed coefficients are the same. Fit both without `reml`."
+            "REML fits compare only if their fixed coefficients are the same. Fit both without "
+            "`reml`."
         )
-    counted = any(fit.likelihood.parts[0].subjects.counts is not None for fit in (null, full))
-    if not counted and _observations(null) != _observations(full):
-        raise StructureError("The two fits are not to the same observations.")
+    first, second = _observations(null), _observations(full)
+    if first is not None and second is not None and not np.allclose(first, second, rtol=1e-9):
+        raise StructureError(
+            f"The fits are not to the same observations: one has {first[0]:,.0f} that add up to "
+            f"{first[1]:.6g}, and the other {second[0]:,.0f} that add up to {second[1]:.6g}. Fit "
+            "both to the same rows, with the same `counts`."
+        )
     if _effects(null, "code") != _effects(full, "code"):
         raise StructureError(
             "The fits differ in their latent classes, and then the statistic has no chi-squared "
@@ -93,10 +104,9 @@ def lr_test(null: Fit, full: Fit, *, variances: int | None = None) -> RatioTest:
             "Neither model contains the other: the larger must have more parameters, and a log "
             "likelihood at least as high. Compare their AIC instead."
         )
-    added = (
-        max(_effects(full, "real") - _effects(null, "real"), 0) if variances is None else variances
-    )
-    if not 0 <= added <= df:
+    effects = int(np.clip(_effects(full, "real") - _effects(null, "real"), 0, df))
+    added = effects if variances is None else variances
+    if added not in range(df + 1):
         raise StructureError(f"`variances` must be from 0 to {df}, the number of added parameters.")
     edges = added if added == df else min(added, 1)
     mixture = {df - edges + k: comb(edges, k) / 2**edges for k in range(edges + 1)}

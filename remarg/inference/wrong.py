@@ -121,9 +121,13 @@ def fit_variant(lik: Likelihood, variant: str, *, effects: Mapping[str, Any] | N
         If there is no maximum, as is usual for the complete-data likelihood with a free variance.
     """
     require_likelihood(lik)
-    if variant not in VARIANTS:
+    if variant not in list(VARIANTS):
         raise StructureError(f"`variant` must be one of {list(VARIANTS)}, not {variant!r}.")
     part = lik.parts.only("fit_variant")
+    if not part.proved.units:
+        raise StructureError("No effect is integrated out, so every variant is the same fit_ml.")
+    if variant == "plug_in" and effects is not None:
+        raise StructureError('To hold the effects at given values, use the variant "complete".')
     parts = Parts((part.standing_for(_stand_in(part, variant, effects)),))
     names, joint = _influential(parts), variant == "complete" and effects is None
     if joint:
@@ -131,8 +135,8 @@ def fit_variant(lik: Likelihood, variant: str, *, effects: Mapping[str, Any] | N
     result = fit(Likelihood(parts), VARIANTS[variant], names=names)
     if joint and result.boundary:
         raise FitError(
-            f"The complete-data likelihood has no maximum: it rises as {', '.join(result.boundary)} "
-            "runs to the edge of its support."
+            f"The complete-data likelihood has no maximum: it rises as "
+            f"{', '.join(result.boundary)} runs to the edge of its support."
         )
     return replace(result, likelihood=lik)
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -13,10 +13,16 @@ from remarg.likelihood.part import Part
 from remarg.model.integrand import Integrand, Readout
 from remarg.program.pytree import record, static
 from remarg.program.steered import steered
-from remarg.quadrature.laplace import Joint
+from remarg.quadrature.continuous import Continuous, cheap_efforts
 from remarg.quadrature.task import Effort, Task, rounding
 
 _DEPTHS = (20.0, 32.0, 48.0, 72.0, 110.0)
+_ROUGH = 1e-4  # the relative error allowed in a mean at one of many draws
+
+
+def unpadded(array: Any, shape: Sequence[int]) -> Any:
+    """Return the model's own elements of an array from compiled code, which may have more."""
+    return array[(*map(slice, shape), ...)]
 
 
 @record
@@ -87,23 +93,36 @@ class Average:
     def tol(self) -> float:
         return self.part.tolerance(self.integrand.stages)
 
+    def _own(self, term: int, array: Any) -> np.ndarray:
+        part = self.part
+        return unpadded(np.asarray(array), part.traced.graph.shapes[part.proved.terms[term].var])
+
+    def _means(self, params: Any, effort: Effort, origin: Any = None, classes: Any = ()) -> Any:
+        padded = {i: np.zeros(self.readout.owners(0)[i].shape) for i in origin or {}}
+        for i, array in padded.items():
+            unpadded(array, origin[i].shape)[...] = origin[i]
+        powers = _Powers(self.readout, padded, tuple(classes))
+        ok, error, means = _average(self.integrand, powers, params, effort)
+        return ok, error, {key: self._own(key[0], mean) for key, mean in means.items()}
+
     def at_mode(self, params: Mapping[str, Any]) -> dict[int, np.ndarray]:
         found = _modes(self.integrand, self.peaked, self.readout, params, Effort(self.tol))
-        return jax.device_get(found)
+        return {i: self._own(i, array) for i, array in found.items()}
+
+    @property
+    def _dim(self) -> int:
+        return sum(stage.dim for stage in self.integrand.stages if isinstance(stage, Continuous))
 
     def efforts(self) -> list[Effort]:
-        """Return ever finer and wider rules: one that fits the integrand may not fit its product."""
-        stages = [stage for stage in self.integrand.stages if not isinstance(stage, Joint)]
-        dim = sum(stage.dim for stage in stages)
-        first, growth = {1: (33, 2.0), 2: (25, 1.5)}.get(dim, (15, 1.3))
+        """Return ever finer and wider rules: one may fit the integrand and not its product."""
+        first, growth = {1: (33, 2.0), 2: (25, 1.5)}.get(self._dim, (15, 1.3))
         return [
             Effort(self.tol, True, True, int(first * growth**k), depth).dial()
             for k, depth in enumerate(_DEPTHS)
         ]
 
     def once(self, params: Any, effort: Effort, origin: Any = None, classes: Any = ()) -> dict:
-        powers = _Powers(self.readout, origin or {}, tuple(classes))
-        ok, error, means = jax.device_get(_average(self.integrand, powers, params, effort))
+        ok, error, means = self._means(params, effort, origin, classes)
         self.part.require(ok, error)
         return means
 
@@ -121,14 +140,35 @@ class Average:
         """
         efforts = self.efforts()
         last = self.once(params, efforts[0], origin, classes)
-        for enough, effort in zip(efforts, efforts[1:], strict=False):  # noqa: B007
+        for enough, effort in pairwise(efforts):  # noqa: B007
             means, settled = self.once(params, effort, origin, classes), {}
             for (i, k), mean in means.items():
                 size = np.abs(np.nan_to_num(mean, posinf=0, neginf=0))
-                spread = np.sqrt(means[i, 2]) if (i, 2) in means else size.mean() + 1e-9
+                spread = np.sqrt(means[i, 2]) if (i, 2) in means else _size(mean)
                 scale = size + (np.fmin(spread, 1 + size) if k == 1 else 0)
                 settled[i, k] = np.isclose(mean, last[i, k], rtol=0, atol=3 * self.tol * scale)
             if all(map(np.all, settled.values())):
                 break
             last = means
         return {key: np.where(settled[key], mean, np.nan) for key, mean in means.items()}, enough
+
+    def quickest(self, points: Sequence[Any]) -> Effort:
+        """Return the cheapest rule that gives nearly the settled means at all these parameters."""
+        truths, enough = zip(*map(self.settle, points), strict=True)
+        bound = max(_ROUGH, 2 * self.tol)
+
+        def suffices(effort: Effort, params: Any, truth: Mapping[Any, np.ndarray]) -> bool:
+            means = self._means(params, effort)[2]
+            return all(
+                np.allclose(means[key], mean, bound, bound * _size(mean) / 10, equal_nan=True)
+                for key, mean in truth.items()
+            )
+
+        for effort in (effort.dial() for effort in cheap_efforts(self.tol, self._dim)):
+            if all(suffices(effort, *pair) for pair in zip(points, truths, strict=True)):
+                return effort
+        return max(enough, key=lambda effort: int(effort.nodes))
+
+
+def _size(mean: np.ndarray) -> float:
+    return float(np.abs(np.nan_to_num(mean, posinf=0, neginf=0)).mean()) + 1e-9

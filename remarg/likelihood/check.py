@@ -13,12 +13,12 @@ from remarg.errors import RemargError
 from remarg.likelihood.marginal import Marginal, evaluate
 from remarg.likelihood.part import JOINT, Part
 from remarg.likelihood.table import Table
-from remarg.model.integrand import Integrand
 from remarg.model.layout import Layout
 from remarg.quadrature.rules import Laplace
 from remarg.quadrature.task import Effort
 
 MOST_PATTERNS = 64
+_ACCURATE = "Each integral meets its tolerance"
 
 
 @dataclass(frozen=True)
@@ -61,10 +61,13 @@ class Check:
         return f"<ul>{items}</ul>{self.subjects._repr_html_()}"
 
 
-def _integrate(part: Part, integrand: Integrand, params: Any, effort: Effort) -> np.ndarray:
+def _prior_mass(part: Part, params: Mapping[str, Any]) -> np.ndarray:
+    size, integrand = len(part.subjects), part.layout(["prior"]).integrand()
     nothing = replace(part.unreached, attached={}, loose={})
-    result, _ = evaluate(Marginal(integrand, nothing, part.marginal.multipliers), params, effort)
-    return np.asarray(result.value)
+    marginal = Marginal(integrand, nothing, np.ones(integrand.stages[0].size))
+    logs = np.asarray(evaluate(marginal, params, part.effort)[0].value)
+    # Crossed factors are independent under the prior, and are not integrated block by block.
+    return np.exp(np.full(size, logs.sum()) if part.proved.grouping.crossed else logs[:size])
 
 
 def _pattern_mass(part: Part, params: Mapping[str, Any]) -> np.ndarray:
@@ -78,6 +81,7 @@ def _pattern_mass(part: Part, params: Mapping[str, Any]) -> np.ndarray:
         name = part.proved.terms[i].site
         low, high = traced.known("low", name), traced.known("high", name)
         owner = part.declared.get(name, part.proved.owners[i])
+        owner = np.where(traced.counted(part.proved.terms[i]), owner, -1)
         if not (owner >= 0).any():
             continue
         if low is None or high is None or owner.shape != traced.sites[name].shape or name in rows:
@@ -106,31 +110,32 @@ def _pattern_mass(part: Part, params: Mapping[str, Any]) -> np.ndarray:
 
 def examine(part: Part, params: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """Return the columns of the report's table."""
-    size, effort, proved = len(part.subjects), part.effort, part.proved
+    size, effort = len(part.subjects), part.effort
     result = jax.device_get(evaluate(part.marginal, params, effort.dial())[0])
     columns = {"marginal": result.value[:size], "error": result.error[:size]}
     finer = Effort(effort.tol / (100 if effort.tol < 1e-4 else 3), True, True, 0, 30.0).dial()
     refined = np.asarray(evaluate(part.marginal, params, finer)[0].value)[:size]
-    laplace, prior = columns["marginal"], np.zeros(size)
-    if proved.units:
-        prior = _integrate(part, part.layout(["prior"]).integrand(), params, effort)[:size]
+    laplace, prior = columns["marginal"], np.ones(size)
+    if part.proved.units:
+        prior = _prior_mass(part, params)
 
         def by_rule(rule: Any) -> np.ndarray:
             try:
-                integrand = Layout(proved, JOINT, rule, part.options.tol).integrand()
+                integrand = Layout(part.frame, JOINT, rule, part.options.tol).integrand()
             except RemargError:
                 return np.full(size, np.nan)
-            other = Marginal(integrand, part.unreached, part.subjects.multipliers)
+            other = Marginal(integrand, part.unreached, part.marginal.multipliers)
             effort = Effort(part.tolerance(integrand.stages))
-            return np.asarray(evaluate(other, params, effort)[0].value)
+            return np.asarray(evaluate(other, params, effort)[0].value)[:size]
 
         laplace = by_rule(Laplace())
         if part.options.rule is not None:
             refined = by_rule(None)
+            columns["error"] = np.abs(refined - columns["marginal"])
     return columns | {
         "refined - marginal": refined - columns["marginal"],
         "laplace - marginal": laplace - columns["marginal"],
-        "prior mass": np.exp(prior) if len(prior) == size else np.full(size, np.exp(prior.sum())),
+        "prior mass": prior,
         "pattern mass": _pattern_mass(part, params),
     }
 
@@ -143,21 +148,29 @@ def report(table: Table, multipliers: np.ndarray, tol: float, structure: Sequenc
         if np.isnan(gaps).all() and missing:
             return Finding(claim, None, missing)
         tested = gaps[~np.isnan(gaps)] if missing else np.nan_to_num(gaps, nan=np.inf)
-        detail = f"largest gap {tested.max():.1e} over {len(tested):,} subjects"
+        detail = f"largest gap {tested.max():.1e} over {len(tested):,} subject"
+        detail += "s" * (len(tested) > 1)
         return Finding(claim, bool(tested.max() <= bound), detail)
 
-    gap = table["laplace - marginal"].to_numpy()
-    laplace = (
-        f"{np.sum(multipliers * gap):+.3g} in total, at most {np.abs(gap).max():.2g} in a subject"
-    )
-    failed = table["marginal"].isna().to_numpy()
-    accuracy = f"largest estimate {table['error'].max():.1e}, tol {tol:g}"
+    error, failed = table["error"].to_numpy(), table["marginal"].isna().to_numpy()
+    accuracy = Finding(_ACCURATE, None, "unknown, since the rule is fixed and none is finer")
+    laplace = "unknown"
+    if failed.any() or not np.isnan(error).all():
+        bad = failed | (error > tol + 2e-14 * np.abs(table["marginal"].to_numpy()))
+        detail = f"largest estimate {table['error'].max():.1e}, tol {tol:g}"
+        if bad.any():
+            detail += f"; not met by {bad.sum():,}, the first {table.index[bad.argmax()]}"
+        accuracy = Finding(_ACCURATE, not bad.any(), detail)
+        gap = (table["laplace - marginal"] - table["refined - marginal"].fillna(0)).to_numpy()
+        if not np.isnan(gap).any():
+            total, most = np.sum(multipliers * gap), np.abs(gap).max()
+            laplace = f"{total:+.3g} in total, at most {most:.2g} in a subject"
     findings = (
         within("The effects' density integrates to one", "prior mass", 1, 10 * tol, ""),
         Finding(
             "The subjects are independent", True, f"proved from the program; {'; '.join(structure)}"
         ),
-        Finding("Each integral meets its tolerance", not failed.any(), accuracy),
+        accuracy,
         within(
             "The value is stable as the rule is refined",
             "refined - marginal",
@@ -165,11 +178,7 @@ def report(table: Table, multipliers: np.ndarray, tol: float, structure: Sequenc
             2 * tol,
             "no finer rule is within reach",
         ),
-        Finding(
-            "Error of Laplace's approximation",
-            None,
-            "undefined" if np.isnan(gap).all() else laplace,
-        ),
+        Finding("Error of Laplace's approximation", None, laplace),
         within(
             "A subject's outcome probabilities sum to one",
             "pattern mass",

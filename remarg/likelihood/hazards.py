@@ -7,6 +7,7 @@ import numpy as np
 
 from remarg.errors import AccuracyError
 from remarg.likelihood import effects
+from remarg.likelihood.averages import unpadded
 from remarg.likelihood.part import Part
 from remarg.structure.faults import position
 
@@ -22,7 +23,8 @@ def check_hazards(part: Part, params: Mapping[str, Any], centre: Any = None) -> 
     if centre is not None and len(part.stages) == 1 and part.marginal.integrand is not None:
         slots = part.marginal.integrand.placed.slots
         inputs = {slot.key: traced.graph.marks[slot.key] for slot in slots}
-        values = {slot.key: slot.read((centre,)) for slot in slots}
+        shapes = {key: traced.graph.shapes[var] for key, var in inputs.items()}
+        values = {slot.key: unpadded(slot.read((centre,)), shapes[slot.key]) for slot in slots}
     else:
         inputs, values = traced.select("value", part.proved.units), effects.modes(part, params)
     for name, error in part.function(inputs, errors).on_host({**params, **values}).items():

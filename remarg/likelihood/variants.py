@@ -34,7 +34,7 @@ class AtValues:
     @classmethod
     def of(cls, part: Part, roles: Sequence[str], names: Sequence[str]) -> "AtValues":
         def make() -> AtValues:
-            proved, size = part.proved, len(part.subjects)
+            proved, size = part.proved, part.unreached.size
             numbers = [i for i in proved.numbers(roles) if proved.terms[i].units]
             outputs = {i: proved.terms[i].var for i in numbers}
             inputs = {**proved.inputs, **part.traced.select("value", names)}
@@ -77,7 +77,7 @@ def require_means(part: Part) -> None:
             )
             raise StructureError(
                 f"Effect {name!r} is {what}, so its mean cannot be plugged in. Use "
-                'at="posterior_mode", or give it numeric values with remarg.Discrete(values, probs).'
+                'at="posterior_mode", or give it numbers with remarg.Discrete(values, probs).'
             )
 
 
@@ -109,13 +109,13 @@ def plug_in_values(part: Part, params: Params, at: str) -> dict[str, Any]:
         if not np.isfinite(mean).all():
             raise StructureError(
                 f"The {at.replace('_', ' ')} of effect {name!r} does not exist. Use "
-                'at="posterior_mode", or a prior with a mean, such as remarg.Discrete(values, probs).'
+                'at="posterior_mode", or a prior with a mean, such as remarg.Discrete.'
             )
     return means
 
 
 def expected_log(part: Part, params: Params) -> np.ndarray:
-    proved, size = part.proved, len(part.subjects)
+    proved, size = part.proved, part.unreached.size
     numbers = [i for i in proved.numbers(["data"]) if proved.terms[i].units]
     total = np.zeros(size) + np.asarray(_unreached(part.unreached, params)[0])
     if numbers:
@@ -189,4 +189,4 @@ def shared(part: Part, params: Params) -> float:
     if not result.ok[0]:
         raise AccuracyError("The integral over one shared effect did not reach its tolerance.")
     attached = np.asarray(_unreached(part.unreached, params)[0])
-    return float(total) + float(np.sum(part.subjects.multipliers * attached))
+    return float(total) + float(np.sum(np.asarray(part.marginal.multipliers) * attached))

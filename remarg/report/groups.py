@@ -16,6 +16,7 @@ from remarg.likelihood.parts import Parts
 from remarg.report.arviz_versions import container
 
 MOST_BYTES = 8 * 2**30
+_OUTCOMES = ("observed", "factor")
 Arrays = Mapping[str, np.ndarray]
 
 
@@ -48,15 +49,17 @@ class Completion:
             for v in a.values()
         ]
         size = sum(sizes) + parts.subjects.people * wanted.per_subject
+        if wanted.rows:
+            size += sum(self._repeats(name).sum() for name in self._part.traced.named(*_OUTCOMES))
         if wanted.predictive:
             size += sum(
                 np.prod(p.traced.sites[n].shape) for p in parts for n in p.traced.named("observed")
             )
         if 8 * size * draws > MOST_BYTES:
             raise StructureError(
-                f"{draws:,} draws of {size:,.0f} values each need {8 * size * draws / 2**30:,.0f} GiB, and the "
-                f"limit is {MOST_BYTES / 2**30:.0f} GiB. Pass per_subject=False to leave out the effects and "
-                "the subjects' log likelihoods, or take fewer draws."
+                f"{draws:,} draws of {size:,.0f} values each need {8 * size * draws / 2**30:,.0f} "
+                f"GiB, and the limit is {MOST_BYTES / 2**30:.0f} GiB. Pass per_subject=False to "
+                "leave out the effects and the subjects' log likelihoods, or take fewer draws."
             )
         self._recoveries = [
             Recovery(part, a, wanted.per_subject) for part, a in zip(parts, arrays, strict=True)
@@ -71,8 +74,33 @@ class Completion:
             values = traced.select("value", traced.named("effect", "deterministic"))
             names = [name for name, var in values.items() if var not in unknown]
         keys = [("value", name) for name in names]
-        keys += [("data", name) for name in traced.named("observed", "factor") * self._wanted.rows]
+        keys += [("data", name) for name in traced.named(*_OUTCOMES) * self._wanted.rows]
         return {key: traced.vars[key] for key in keys}
+
+    def _repeats(self, name: str) -> np.ndarray:
+        """Return how often each row of an outcome occurs in the data: never, if it is masked."""
+        found = []
+        for part in self._parts:
+            traced, proved = part.traced, part.proved
+            times = np.ones(traced.graph.shapes[traced.vars["data", name]], int)
+            for i in proved.numbers(["data"]):
+                owner = part.declared.get(name, proved.owners[i])
+                if proved.terms[i].site == name and owner.shape == times.shape:
+                    times = times * traced.counted(proved.terms[i])
+                    if part.subjects.counts is not None:
+                        times = times * np.append(part.subjects.counts, 1).astype(int)[owner]
+            found.append(times)
+        return self._parts.concatenate(name, found)
+
+    def _has_rows(self, part: Part) -> np.ndarray:
+        """Tell which subjects have an observation to leave out."""
+        proved, found = part.proved, np.zeros(len(part.subjects) + 1, bool)
+        for i in proved.numbers(["data"]):
+            term, owner = proved.terms[i], proved.owners[i]
+            declared = part.declared.get(term.site, owner)
+            for some in (owner, declared) if declared.shape == owner.shape else (owner,):
+                found[some[part.traced.counted(term)]] = True
+        return found[:-1]
 
     def compile_ahead(self, hard: Sequence[Arrays]) -> None:
         self._recoveries[0].compile_ahead(hard)
@@ -120,30 +148,37 @@ class Completion:
         subjects, arrays, coords = self._parts.subjects, {}, {}
         if self._has_one_block():
             warnings.warn(
-                "Most of this crossed design is one connected block, which cannot be left out, so the "
-                "result has no marginal log likelihood for az.loo. Use rows=True to leave out rows.",
+                "Most of this crossed design is one connected block, which cannot be left out, so "
+                "the result has no marginal log likelihood for az.loo. Use rows=True to leave out "
+                "rows.",
                 stacklevel=4,
             )
         else:
-            arrays[FACTOR] = np.concatenate([value for value, _, _ in results], axis=1)
+            values = np.concatenate([value for value, _, _ in results], axis=1)
+            times = np.concatenate([self._has_rows(part) for part in self._parts]).astype(int)
+            labels = subjects.labels[times > 0]
             if subjects.counts is not None:
-                times = subjects.counts.astype(int)
-                arrays[FACTOR] = np.repeat(arrays[FACTOR], times, axis=1)
-                labels = zip(subjects.labels, times, strict=True)
-                coords[subjects.dim] = np.array(
-                    [f"{s} #{k + 1}" for s, n in labels for k in range(n)]
-                )
+                times = times * subjects.counts.astype(int)
+                pairs = zip(subjects.labels, times, strict=True)
+                labels = np.array([f"{label} #{k + 1}" for label, n in pairs for k in range(n)])
+            arrays[FACTOR] = values if np.all(times == 1) else np.repeat(values, times, axis=1)
+            coords[subjects.dim] = labels
         for name in dict.fromkeys(name for _, loose, _ in results for name in loose):
-            arrays[name] = np.concatenate(
-                [loose[name] for _, loose, _ in results if name in loose], axis=1
-            )
-        return self._dataset({**arrays, **rows}, lead, {FACTOR: [subjects.dim]}, coords)
+            pieces = [loose[name] for _, loose, _ in results if name in loose]
+            arrays[name] = np.concatenate(pieces, axis=1)
+        dims = {FACTOR: [subjects.dim]}
+        for name, values in rows.items():
+            arrays[name], times = values, self._repeats(name).ravel()
+            if np.any(times != 1):
+                arrays[name] = np.repeat(values.reshape(len(values), -1), times, axis=1)
+                dims[name] = [f"{name}_row"]
+        return self._dataset(arrays, lead, dims, coords)
 
     def __call__(
         self, params: Arrays, stats: Arrays, facts: Mapping[str, Any], seed: int, bar: Any
     ) -> Any:
         """Return the container, for parameters and statistics by chain and draw."""
-        parts, part, lead = self._parts, self._part, stats["diverging"].shape
+        parts, part, lead = self._parts, self._part, next(iter(params.values())).shape[:2]
         count = lead[0] * lead[1]
         flat, stats = (
             {k: v.reshape(count, *v.shape[2:]) for k, v in a.items()} for a in (params, stats)

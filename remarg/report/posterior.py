@@ -2,13 +2,13 @@
 
 import warnings
 from collections.abc import Mapping
-from numbers import Integral
 from typing import Any
 
+import jax
 import numpy as np
 from tqdm.auto import tqdm
 
-from remarg.analysis.sources import stacked
+from remarg.analysis.sources import require_whole, stacked
 from remarg.errors import StructureError
 from remarg.inference.fitting import require_likelihood
 from remarg.inference.objective import Total
@@ -55,7 +55,8 @@ def nuts(
     predictive
         Add posterior predictive draws, for the "same" subjects or for "new" ones.
     rows
-        Add each observed site's conditional log likelihood, row by row.
+        Add each observed site's conditional log likelihood, row by row. Masked rows are left
+        out, and `counts` are expanded.
 
     Returns
     -------
@@ -63,9 +64,9 @@ def nuts(
     ``az.loo`` leaves one subject out.
     """
     require_likelihood(lik)
-    for name, value in (("num_chains", num_chains), ("num_samples", num_samples), ("seed", seed)):
-        if not isinstance(value, Integral) or value < (name != "seed"):
-            raise StructureError(f"`{name}` must be a positive whole number, not {value!r}.")
+    require_whole(
+        num_chains=num_chains, num_samples=num_samples, max_tree_depth=max_tree_depth, seed=seed
+    )
     if not 0 < target_accept_prob < 1:
         raise StructureError(
             f"`target_accept_prob` must lie between 0 and 1, not {target_accept_prob}."
@@ -93,29 +94,25 @@ def _require_same_posterior(lik: Likelihood, mcmc: Any) -> None:
     names = part.visible("parameter")
     if not isinstance(getattr(state, "z", None), Mapping) or set(state.z) != set(names):
         raise StructureError(
-            f"The run did not sample the parameters {list(names)}. Run NUTS on the result of marginalize, "
-            "with the same effects."
+            f"The run did not sample the parameters {list(names)}. Run NUTS on the result of "
+            "marginalize, with the same effects."
         )
-    space, energies = Space.of(part, names), np.ravel(state.potential_energy)
+    energy = getattr(state, "potential_energy", None)
+    if energy is None:
+        raise StructureError("The run's kernel keeps no log posterior to check. Use NUTS or HMC.")
+    space, energies = Space.of(part, names), np.ravel(energy)
     total = Total(lik.parts, space, (1, 1))
+    allowed = 2 * min(total.size, 1e3) * part.effort.tol + 1e-6
     for chain, energy in enumerate(energies):
-        z = space.join(
-            {name: np.reshape(state.z[name], (len(energies), -1))[chain] for name in names}
-        )
-        value = (
-            total(z, total.efforts[-1], gradient=False).value
-            if len(z) == len(space.sites)
-            else np.nan
-        )
-        if (
-            not abs(value + energy)
-            < 1e-9 * abs(energy)
-            + min(total.size * part.effort.tol, 1e3 * part.effort.tol) * 2
-            + 1e-6
-        ):
+        z = space.join({n: np.reshape(state.z[n], (len(energies), -1))[chain] for n in names})
+        value = np.nan
+        if len(z) == len(space.sites):
+            value = total(z, total.efforts[-1], gradient=False).value
+        if not abs(value + energy) < allowed + 1e-9 * abs(energy):
             raise StructureError(
-                f"The run was on another model or other data: its last log posterior is {-energy:.4f}, and "
-                f"this likelihood gives {value:.4f} there. Bind the arguments that mcmc.run was given."
+                "The run was on another model or other data: its last log posterior is "
+                f"{-energy:.4f}, and this likelihood gives {value:.4f} there. Bind the arguments "
+                "that mcmc.run was given."
             )
 
 
@@ -136,6 +133,7 @@ def to_arviz(
     part = require_likelihood(lik)
     if getattr(mcmc, "last_state", None) is None:
         raise StructureError("to_arviz takes a numpyro MCMC object that has been run.")
+    require_whole(seed=seed)
     _require_same_posterior(lik, mcmc)
     extra = mcmc.get_extra_fields(group_by_chain=True)
     stats = {
@@ -143,9 +141,9 @@ def to_arviz(
     }
     if "potential_energy" in extra:
         stats["lp"] = -np.asarray(extra["potential_energy"])
-    params, count = stacked(part, mcmc.get_samples())
-    lead = stats["diverging"].shape
+    chains = jax.device_get(mcmc.get_samples(group_by_chain=True))
+    lead = next(iter(chains.values())).shape[:2]
+    params, count = stacked(part, {n: a.reshape(-1, *a.shape[2:]) for n, a in chains.items()})
     params = {name: values.reshape(*lead, *values.shape[1:]) for name, values in params.items()}
-    return Completion(lik.parts, Wanted(per_subject, predictive, rows), count)(
-        params, stats, {}, seed, None
-    )
+    complete = Completion(lik.parts, Wanted(per_subject, predictive, rows), count)
+    return complete(params, stats, {}, seed, None)
