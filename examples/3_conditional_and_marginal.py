@@ -134,8 +134,8 @@ print(remarg.fit_ml(clustered.bind(**data), robust=True).summary())
 # 25, 45 or 75 minutes. No random effect is left. Among patients with the same baseline, the drug
 # multiplies the odds of falling asleep by any given time by exp(0.885) = 2.4.
 #
-# Agresti's standard error, 0.246, is from the expected information. remarg uses the observed
-# information, which gives 0.2465 against his unrounded 0.2456.
+# The published standard error, 0.246, is from the expected information, which gives 0.2456. remarg
+# uses the observed information, which gives 0.2465.
 
 # %%
 fit = remarg.fit_ml(insomnia_transitional.likelihood())

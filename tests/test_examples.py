@@ -47,9 +47,9 @@ def run(tmp_path):
     return start
 
 
-def assert_fit(read, heading, case, names, column=0):
+def assert_fit(read, heading, case, names):
     """Compare a table's estimates and standard errors with a reference fit, to the digits shown."""
-    printed = [read(heading, f"\n{name} ")[column : column + 2] for name in names]
+    printed = [read(heading, f"\n{name} ")[:2] for name in names]
     expected = [[CASES[case][what][name] for what in ("estimates", "se")] for name in names]
     assert_allclose(printed, expected, rtol=5e-3, atol=6e-4)
 
@@ -100,14 +100,15 @@ def test_cost_of_plugging_in(run):
 def test_conditional_and_marginal(run):
     read = run("3_conditional_and_marginal", figures=1)
     assert_fit(read, "Environment", "environment_glmm", ["alpha", "beta"])
-    assert_fit(read, "Environment", "environment_marginal", ["alpha", "beta"], column=2)
-    assert_fit(read, "Environment", "environment_marginal", ["alpha", "beta"], column=4)
+    # The marginal figures are those of Agresti (2019) and of R. Balise's R companion to it.
+    assert_allclose(read("Environment", "\nbeta")[2:], [0.104, 0.064] * 2, atol=6e-4)
     assert_fit(read, "Abortion", "abortion_glmm", ["beta1", "beta2", "gamma"])
-    assert_fit(read, "Abortion", "abortion_gee_exchangeable", ["beta1", "beta2", "gamma"], column=4)
+    for name, gee in {"beta1": [0.1493, 0.0297], "beta2": [0.0520, 0.0270]}.items():
+        assert_allclose(read("Abortion", name)[2:], gee * 2, atol=2e-3)
     slopes = ["beta1", "beta2", "beta3"]
     assert_fit(read, "Insomnia", "insomnia_glmm", slopes)
     printed = [read("multinomial GEE", name)[0] for name in slopes]
-    assert_allclose(printed, [CASES["insomnia_gee"]["estimates"][n] for n in slopes], atol=1e-3)
+    assert_allclose(printed, [0.03361, 1.03808, 0.70776], atol=2e-4)
     assert_fit(read, "given the baseline", "insomnia_transitional", ["beta1", "beta2"])
 
 

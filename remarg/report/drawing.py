@@ -41,7 +41,7 @@ def legend(ax: "Axes") -> "Axes":
     place: dict[str, Any] = {"bbox_to_anchor": (0.5, 0), "bbox_transform": below}
     for columns in range(4, 0, -1):
         box = ax.legend(loc="upper center", ncols=columns, frameon=False, fontsize="small", **place)
-        if box.get_window_extent().width <= ax.bbox.width:
+        if box.get_window_extent().width <= 1.15 * ax.bbox.width:  # with the tick labels
             break
     return ax
 
@@ -59,8 +59,8 @@ def one_point(source: Fit | Likelihood, params: Any) -> tuple[Likelihood, Params
 
 
 def effect_site(part: Part, site: str | None) -> str:
-    """Return the named effect, or by default the first."""
-    names = list(part.proved.units)
+    """Return the sample site of the named effect, or by default of the first."""
+    names, site = list(part.proved.units), part.traced.choices.aliases.get(site or "", site)
     if not names:
         raise StructureError("The model has no effects to draw. Name some in `marginalize`.")
     if site is not None and site not in names:

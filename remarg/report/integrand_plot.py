@@ -134,11 +134,14 @@ class _Line:
         prior, likelihood = self(points)
         for logs, tail in ((prior, 0.01), (prior + likelihood, 0.001)):
             mass = cumulative_trapezoid(_scaled(logs), points, initial=0)
-            low, high = np.interp([tail, 1 - tail], mass / mass[-1], points)
-            # A heavy tail would squeeze the rest of the picture into a corner.
-            first, third = np.interp([0.25, 0.75], mass / mass[-1], points)
+            low, first, third, high = np.interp(
+                [tail, 0.25, 0.75, 1 - tail], mass / mass[-1], points
+            )
+            # A heavy tail, or a pole at an edge, would squeeze the rest of the picture flat.
             reach = 4 * (third - first)
-            pieces.append(np.linspace(max(low, first - reach), min(high, third + reach), 120))
+            calm = points[logs <= np.interp([first, third], points, logs).max() + 2]
+            low, high = max(low, first - reach, calm[0]), min(high, third + reach, calm[-1])
+            pieces.append(np.linspace(low, high, 120))
         points = np.unique(np.concatenate(pieces))
         if points[0] > 0 and third < points[-1] / 10:
             return np.geomspace(points[0], points[-1], 240), "log"
@@ -218,8 +221,7 @@ def plot_integrand(
         width = 0.2 * np.diff(points, append=np.inf).min() if len(points) > 1 else 0.2
         for shift, (label, logs, colour) in enumerate(curves, -1):
             ax.bar(points + shift * width, _scaled(logs), width, color=colour, label=label)
-        if len(points) <= 12:
-            ax.set_xticks(points)
+        ax.set_xticks(points[:: 1 + len(points) // 12])
     else:
         for label, logs, colour in curves:
             ax.plot(points, _scaled(logs), color=colour, label=label)

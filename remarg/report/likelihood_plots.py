@@ -65,7 +65,8 @@ def plot_variants(
         drawing.position("variants", name, list(_VARIANTS))
     drawing.position("parameter", parameter, list(elements))
     if values is None and isinstance(source, Fit):
-        values = np.linspace(*source.summary(0.999).reindex([parameter]).iloc[0, -2:], 21)
+        limits = source.summary(0.999).reindex([parameter]).iloc[0]
+        values = np.linspace(limits["lower"], limits["upper"], 21)
     values = np.asarray(values, float)
     if values.ndim != 1 or len(values) < 2 or not np.isfinite(values).all():
         raise StructureError(f"Give `values`: two or more finite values of {parameter!r}.")
@@ -142,4 +143,5 @@ def plot_error(
     if min(*errors, error(default)) == floor:
         ax.axhline(floor, color=GREY, linestyle=":", label="limit of the reference")
     ax.xaxis.set_major_formatter("{x:g}")
+    ax.xaxis.set_minor_formatter("")
     return drawing.legend(ax)

@@ -81,7 +81,9 @@ def plot_effects(
     """
     known = Source.of(source, params)
     part = known.lik.parts.only("plot_effects")
-    site = site or drawing.effect_site(part, None)
+    if site is None:
+        site = drawing.effect_site(part, None)
+        site = next((name for name, s in part.traced.choices.aliases.items() if s == site), site)
     flat, name, labels, dim = _entries(part, site, component)
     rows = np.arange(len(flat))
     if site in part.proved.units and part.traced.sites[site].support == "label":
