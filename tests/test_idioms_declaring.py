@@ -279,3 +279,10 @@ def test_oracle_agrees_with_the_gamma_poisson_closed_form():
     by_grid = integral(lambda t: stats.loggamma.logpdf(t, 0.5) + poisson(Y, t))
     ways = special.gammaln(Y + 0.5) - special.gammaln(0.5) - special.gammaln(Y + 1)
     assert_close(by_grid, ways - (Y + 0.5) * np.log(2), 1e-10)
+
+
+def test_one_simplex_outside_any_plate_is_one_subject():
+    def model():
+        sample("y", dist.Categorical(sample("b", dist.Dirichlet(np.array([3.0, 4.0])))), obs=1)
+
+    assert_close(remarg.marginalize(model, "b").bind().marginal(), np.log([4 / 7]))

@@ -111,7 +111,13 @@ def sandwich(total: Total, search: Search, basis: np.ndarray) -> np.ndarray:
     def terms(z: np.ndarray) -> np.ndarray:
         return total.contributions(total(z, effort, point, gradient=False))[0]
 
-    scores, times = jacobian(terms, point.z, basis), total.contributions(point)[1]
+    times = total.contributions(point)[1]
+    if (count := int(total.parts.add_up(np.count_nonzero(times)))) <= basis.shape[1]:
+        raise FitError(
+            f"Robust standard errors need more independent subjects than parameters, but there are "
+            f"{count} for {basis.shape[1]}. Pass robust=False."
+        )
+    scores = jacobian(terms, point.z, basis)
     scores = scores[times > 0] * np.sqrt(times[times > 0, None])
     values, vectors = np.linalg.eigh(total.parts.add_up(scores.T @ scores))
     return basis @ vectors * np.sqrt(np.maximum(values, 0))

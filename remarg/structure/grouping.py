@@ -50,7 +50,7 @@ class Grouping:
 
 def follow(index: Array, table: Array) -> Array:
     """Look up each entry in a table, keeping -1 for none."""
-    return np.append(table, -1).astype(np.int32)[index]
+    return np.concatenate([table, [-1]]).astype(np.int32)[index]
 
 
 def _either(a: Array | None, b: Array | None) -> Array | None:

@@ -133,14 +133,17 @@ class Proof:
         """Choose a site's units: by plates first, then batch axes, then event axes."""
         claim = self._claims[name]
         shape = claim.shape
+        # A constraint, such as a simplex's, leaves fewer coordinates than entries along an axis.
+        sources = [self._graph.shapes[var] for var in claim.sources]
+        tied = [a for a in range(len(shape)) if any(s[a:][:1] != shape[a:][:1] for s in sources)]
         for tier in (list(claim.plates), range(claim.batch), range(len(shape))):
-            long = [axis for axis in tier if shape[axis] > 1]
+            long = [axis for axis in tier if shape[axis] > 1 and axis not in tied]
             axes = tuple(sorted(axis for axis in long if self._separable(name, shape, axis)))
             short = [a for a in tier if shape[a] == 1 and (a in claim.plates or a == 0)]
             if axes or (short and not any(shape[a] > 1 and a not in tier for a in claim.plates)):
                 axes = axes or (short[0],)
                 return Units(shape, axes, tuple(claim.plates[a] for a in axes if a in claim.plates))
-        if not shape or (claim.free == 0 and self._used_whole(claim)):
+        if not shape or (claim.free == 0 and (tied or self._used_whole(claim))):
             return Units(shape, ())
         if flat and len(shape) == 1 and (found := self._flat(name)):
             return found
