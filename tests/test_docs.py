@@ -1,0 +1,44 @@
+"""The manual's code runs, and prints what the manual says. `.ci/run` runs its shell commands."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import remarg
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def words(texts):
+    def read(word):
+        return float(word) if re.fullmatch(r"-?[\d.]*\d(e[-+]\d+)?", word) else word
+
+    return [read(word) for word in " ".join(texts).replace(",", " ").split()]
+
+
+@pytest.mark.manual
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_a_page_prints_what_it_shows(page, tmp_path):
+    script = tmp_path / "page.py"
+    script.write_text("\n".join(blocks(page, "python")))
+    printed = subprocess.check_output([sys.executable, script], cwd=tmp_path, text=True)
+    assert words([printed]) == pytest.approx(words(blocks(page, "text")), rel=0.01, abs=2e-3)
+
+
+def test_every_public_name_is_in_the_reference():
+    reference = (ROOT / "docs" / "reference.md").read_text()
+    assert [name for name in remarg.__all__ if not re.search(rf"`{name}\b", reference)] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\(([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
