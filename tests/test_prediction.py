@@ -203,6 +203,31 @@ def test_crossed_gaussian_effects_predict_their_best_linear_estimates():
     assert lik.check().ok
 
 
+@pytest.mark.parametrize("site", ["u", "large", "rate"])
+def test_a_mean_that_is_missing_or_out_of_reach_is_refused(site):
+    def model():
+        u = numpyro.sample("u", dist.Cauchy(0, 1), sample_shape=(4,))
+        numpyro.deterministic("large", u > 1)
+        numpyro.deterministic("rate", jnp.exp(u))
+        numpyro.sample("y", dist.Bernoulli(logits=u[G]), obs=Y > 0)
+
+    with pytest.raises(remarg.AccuracyError, match="does not settle"):
+        predict(remarg.marginalize(model, "u").bind(), site, population=True)
+
+
+def test_a_history_may_have_gaps_and_a_total_over_subjects_is_refused():
+    def model(g, y):
+        u = numpyro.sample("u", dist.Normal(0, 1), sample_shape=(g.max() + 1,))
+        numpyro.deterministic("total", u.sum())
+        with numpyro.plate("row", len(g)):
+            numpyro.sample("y", dist.Normal(u[g], 1), obs=y, obs_mask=~np.isnan(y))
+
+    lik = remarg.marginalize(model, "u").bind(G, np.where(X > 1, np.nan, X))
+    assert_close(estimate(lik, "y", history={"g": 0, "y": [3.0, np.nan]}), np.full(2, 1.5))
+    with pytest.raises(StructureError, match="several subjects"):
+        predict(lik, "total")
+
+
 def poisson_model(predictor):
     def model(g, x, y=None):
         codes, x = predictor(g, x)

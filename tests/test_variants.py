@@ -63,6 +63,21 @@ def test_a_plug_in_is_the_conditional_value_at_its_point():
         case.lik.plug_in(PARAMS, "mean")
 
 
+def test_a_prior_mean_may_depend_on_another_effect():
+    def model(bend):
+        with numpyro.plate("subject", N):
+            u = numpyro.sample("u", dist.Normal(numpyro.param("a", 0.5), 1))
+            v = numpyro.sample("v", dist.Normal(bend(u), 1))
+        numpyro.sample("y", dist.Normal(v[G], 1), obs=Y)
+
+    marginal = remarg.marginalize(model, ["v", "u"])
+    assert_close(
+        marginal.bind(jnp.square).plug_in(), oracles.by_subject(oracles.normal(Y, 1.25), G)
+    )
+    fit = remarg.fit_variant(marginal.bind(lambda u: 2 * u), "plug_in")
+    assert fit.params["a"] == pytest.approx(Y.mean() / 2, abs=1e-3)
+
+
 def test_columns_as_users_hold_them_change_nothing():
     table = pd.DataFrame({"g": G.astype("int8"), "x": X, "y": pd.array(Y, "Int64")})
     table, labels = table.sort_values("x"), ["<b>", "c & d", "e", "f"]

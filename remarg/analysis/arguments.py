@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -11,7 +11,7 @@ from remarg.errors import StructureError
 from remarg.model.arguments import plain
 from remarg.model.tracing import Call, Traced
 
-Changes = Mapping[str, Any] | pd.DataFrame | None
+Changes: TypeAlias = Mapping[str, Any] | pd.DataFrame | None
 
 
 def _by_name(call: Call) -> dict[str, Any]:

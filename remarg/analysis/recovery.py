@@ -22,6 +22,7 @@ from remarg.program.graph import Var
 from remarg.program.pytree import record
 from remarg.quadrature.continuous import Continuous, cheap_lattices
 from remarg.quadrature.discrete import Finite
+from remarg.quadrature.sobol import Sobol
 from remarg.quadrature.task import Effort, Task
 
 _ERROR = 2.5e-4  # allowed at the draws that are checked, a quarter of what is promised for all
@@ -31,7 +32,10 @@ Draws = Mapping[str, np.ndarray]
 
 @record
 class _Program:
-    """`exact` draws the effects. `ruled` gives the likelihood, if the user has fixed its rule."""
+    """`exact` draws the effects. `ruled` gives the likelihood where that sweep cannot.
+
+    That is if the user has fixed the rule, or if it is Sobol's, whose error changes with its shift.
+    """
 
     exact: Marginal
     ruled: Marginal | None
@@ -60,12 +64,12 @@ def one(draws: Draws, index: int) -> dict[str, np.ndarray]:
 def extremes(draws: Draws, most: int = 6) -> list[dict[str, np.ndarray]]:
     """Return a few draws, each with some parameter as far from its usual values as any."""
     columns = np.hstack(
-        [np.reshape(values, (len(values), -1)) for values in draws.values()] or [[[0]]]
+        [np.reshape(values, (len(values), -1)) for values in draws.values()] or [np.zeros((1, 1))]
     )
     scores = np.abs(columns - columns.mean(axis=0)) / (columns.std(axis=0) + 1e-300)
     positive = (columns > 0).all(axis=0)  # scales strain a rule the most
     order = np.argsort(-scores.max(axis=0) - 100 * positive)
-    chosen = [pick(columns[:, j]) for j in order for pick in (np.argmax, np.argmin)]
+    chosen = [int(pick(columns[:, j])) for j in order for pick in (np.argmax, np.argmin)]
     return [one(draws, index) for index in list(dict.fromkeys(chosen))[:most]]
 
 
@@ -82,7 +86,7 @@ class Recovery:
         self._arrays: Any = part.function({}, arrays)
         if not effects:
             self._exact = Marginal(
-                None, replace(part.unreached, attached={}, loose={}), np.zeros(0)
+                None, replace(part.unreached, attached={}, loose={}), on_device(np.zeros(0))
             )
         elif part.proved.units:
             layout = part.layout()
@@ -96,7 +100,12 @@ class Recovery:
         self._length = int(np.clip(_ELEMENTS // size, 1, 100))
         tol = max(_ERROR, part.tolerance(self._stages))
         dims = [stage.dim for stage in self._stages if isinstance(stage, Continuous)]
-        self._efforts = [*(cheap_lattices(tol, max(dims)) if dims else ()), Effort(tol, True, True)]
+        self._scattered = any(isinstance(stage, Sobol) for stage in self._stages)
+        cheap = cheap_lattices(tol, max(dims)) if dims else []
+        if self._scattered and len(self._stages) == 1:
+            # Go further unverified: Sobol's error bound is cautious, and costs far more points.
+            cheap = cheap_lattices(tol, 1)
+        self._efforts = [*cheap, Effort(tol, True, True)]
         self._start = None
 
     @property
@@ -121,7 +130,7 @@ class Recovery:
                 self._efforts.pop(0)
             if self._start is None and isinstance(self._stages[0], Continuous):
                 self._start = truth.centre
-        ruled = part.marginal if self._stages and part.options.rule is not None else None
+        ruled = part.marginal if self._scattered or (self._stages and part.options.rule) else None
         return on_device(_Program(self._exact, ruled, self._arrays, self._start, self._efforts[0]))
 
     def _noise(self, rng: np.random.Generator) -> list[Any]:

@@ -34,7 +34,7 @@ def _survival(law: EventTime, shape: tuple[int, ...], times: np.ndarray, seen: A
     start = jnp.where(jnp.isnan(seen), law.entry, seen)
     end = jnp.where(law.event, seen if law.upper is None else law.upper, jnp.inf)
     ends, before = ~jnp.isnan(seen) & (end < jnp.inf), law.log_survival(start)
-    floor = 0.0
+    floor: Any = 0.0
     if law.upper is not None:
         inside = ends & (end > start)
         floor = jnp.where(inside, jnp.exp(law.log_survival(jnp.where(inside, end, 0)) - before), 0)
@@ -113,6 +113,11 @@ class Target:
         except StructureError as error:
             advice = arguments.left_behind(given or fitted.traced.call, new)
             message = str(error).replace(repr(NAME), repr(site)).replace(MASK_REMEDY, _FILL)
+            if repr(NAME) in str(error) and "factorise" in message:
+                message = (
+                    f"An element of {site!r} depends on the effects of several subjects, so it has "
+                    "no mean by subject. Take its draws from remarg.nuts or remarg.simulate."
+                )
             raise StructureError(f"{message} {advice}".strip()) from error
         (self.term,) = self.part.proved.numbers(["target"])
         self.shape = self.part.traced.sites[NAME].shape
@@ -173,6 +178,13 @@ class Target:
 
     def inputs(self, params: Params, leading: int = 0) -> dict[str, Any]:
         """Return those of the fitted model's inputs that this model takes."""
+        lead = np.shape(next(iter(params.values()), 0))[:leading]
+        missing = {
+            name: np.broadcast_to(value, (*lead, *value.shape))
+            for name, value in self.part.inputs({}).items()
+            if name in self._outcomes
+        }
+        params = {**params, **missing}
         for name, var in self.part.proved.inputs.items():
             shape = self.part.traced.graph.shapes[var]
             if name not in params or np.shape(params[name])[leading:] != shape:
@@ -186,7 +198,7 @@ class Target:
     def _probe(self, call: Call, params: Params) -> tuple[list[np.ndarray], list[Any]]:
         """Return the site with the subjects alike and then distinct, and the effects' shapes."""
         traced = trace(Call(partial(self._population, call), (), {}), self._fitted.options.effects)
-        graph, fixed = traced.graph, traced.select("value", params)
+        graph, fixed = traced.graph, traced.select("value", params.keys() - self._outcomes)
         marks = {key: var for key, var in traced.vars.items() if key[0] in ("real", "code")}
         if any(graph.shapes[var] != np.shape(params[name]) for name, var in fixed.items()):
             raise StructureError("The parameters' shapes depend on the rows.")
@@ -253,7 +265,7 @@ class Target:
             return lambda params: self.gapped(value.on_host(self.inputs(params))[NAME])
         average = Average.of(part, self._roles, [term])
         means, effort = average.settle(point)
-        if np.isnan(means[term, 1]).any():
+        if not np.isfinite(means[term, 1]).all():
             self._require_numbers(average.at_mode(point)[term])
             raise AccuracyError(
                 f"The mean of {self.site!r} over the effects does not settle as the rule is "

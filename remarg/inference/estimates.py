@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -72,7 +73,7 @@ class Estimates:
         return self.bounded & (np.linalg.norm(self.basis, axis=1) > _WEAK)
 
     def _is_small(self, name: str) -> bool:
-        return np.prod(self.part.traced.sites[name].shape) <= _LARGEST_SHOWN
+        return prod(self.part.traced.sites[name].shape) <= _LARGEST_SHOWN
 
     def values(self, z: np.ndarray) -> dict[str, np.ndarray]:
         return site_values(self.part, self.space, z, self.names)

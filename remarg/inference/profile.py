@@ -144,7 +144,7 @@ def profile(
             if scales[row] > 0:
                 pulled = _Pulled(objective, estimates, row, scales[row])
                 ends = [
-                    _limit(pulled, effort, start, top, sign * root, pinned.any())
+                    _limit(pulled, effort, start, top, sign * root, bool(pinned.any()))
                     for sign in (-1, 1)
                 ]
                 limits = [

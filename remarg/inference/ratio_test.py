@@ -51,7 +51,8 @@ def _observations(fit: Fit) -> np.ndarray | None:
             term = proved.terms[i]
             values, owner = traced.known("value", term.site), proved.owners[i]
             owner = part.declared.get(term.site, owner)
-            if traced.sites[term.site].kind != "observed" or np.shape(values) != owner.shape:
+            observed = traced.sites[term.site].kind == "observed"
+            if not observed or values is None or values.shape != owner.shape:
                 return None
             times = np.append(part.subjects.multipliers, 1)[owner] * traced.counted(term)
             sums += [np.sum(times * np.where(times > 0, values, 0.0) ** k) for k in range(3)]

@@ -22,7 +22,6 @@ from remarg.likelihood.part import Part
 from remarg.likelihood.parts import Parts
 from remarg.likelihood.table import Table
 from remarg.model.integrand import Integrand
-from remarg.program.function import Function
 from remarg.program.pytree import record
 from remarg.quadrature.task import Effort, Task
 
@@ -38,7 +37,7 @@ class _AtEffects:
     """The likelihood with the effects at known values, or at a function of the parameters."""
 
     terms: variants.AtValues
-    effects: Function | dict[str, Any]
+    effects: variants.PriorMeans | dict[str, Any]
     multipliers: Array
 
     def __call__(self, params: Mapping[str, Any], effort: Effort, start: Any = None) -> Evaluation:
@@ -69,7 +68,7 @@ def _stand_in(part: Part, variant: str, effects: Mapping[str, Any] | None) -> An
         variants.require_means(part)
         if (means := variants.prior_means(part)) is None:
             raise StructureError(
-                "The plug-in fit needs priors whose means depend on the parameters alone."
+                "The plug-in fit needs priors that state their means, linear in any other effect."
             )
         return _AtEffects(variants.AtValues.of(part, ["data"], names), means, multipliers)
     if effects is not None:

@@ -17,6 +17,7 @@ from remarg.quadrature.continuous import Continuous, cheap_efforts
 from remarg.quadrature.task import Effort, Task, rounding
 
 _DEPTHS = (20.0, 32.0, 48.0, 72.0, 110.0)
+_KINKED = 0.05  # the relative change allowed in a mean absolute value, which converges slowly
 _ROUGH = 1e-4  # the relative error allowed in a mean at one of many draws
 
 
@@ -27,10 +28,13 @@ def unpadded(array: Any, shape: Sequence[int]) -> Any:
 
 @record
 class _Powers:
-    """A readout's arrays less an origin, and perhaps their squares or their classes' indicators."""
+    """A readout's arrays less an origin, by power, or else their classes' indicators.
+
+    The square comes with an origin. "Power" 0 is the absolute value, which tells if a mean exists.
+    """
 
     readout: Readout
-    origin: Mapping[int, Array]
+    origin: Mapping[int, Any]
     classes: tuple[tuple[int, int], ...] = static()
 
     def _expand(self, arrays: Mapping[int, Array], power: Any, indicator: Any) -> dict[Any, Array]:
@@ -38,13 +42,17 @@ class _Powers:
         return {
             (i, k): indicator(array[..., None], classes[i]) if i in classes else power(i, array, k)
             for i, array in arrays.items()
-            for k in ((1, 2) if i in self.origin else (1,))
+            for k in ((1,) if i in classes else (0, 1, 2) if i in self.origin else (0, 1))
         }
 
     def __call__(self, points: tuple[Any, ...]) -> dict[Any, Array]:
+        def power(i: int, array: Array, k: int) -> Array:
+            offset = array.astype(float) - self.origin.get(i, 0.0)
+            return offset**k if k else jnp.abs(offset)
+
         return self._expand(
             self.readout(points),
-            lambda i, array, k: (array.astype(float) - self.origin.get(i, 0.0)) ** k,
+            power,
             lambda code, count: (code == jnp.arange(count)).astype(float),
         )
 
@@ -57,11 +65,11 @@ class _Powers:
 
 
 @steered
-def _average(integrand: Integrand, powers: _Powers, params: Any, effort: Effort) -> Any:
+def _average(integrand: Integrand, powers: _Powers, params: Any, effort: Effort, tol: Any) -> Any:
     task = Task(integrand.given(params), effort)
     powers = _Powers(powers.readout.given(params), powers.origin, powers.classes)
     (value, error, _), means = task.stage.average(task, powers)
-    return (error <= effort.tol + 2 * rounding(value)) & jnp.isfinite(value), error, means
+    return (error <= tol + 2 * rounding(value)) & jnp.isfinite(value), error, means
 
 
 @steered
@@ -102,7 +110,7 @@ class Average:
         for i, array in padded.items():
             unpadded(array, origin[i].shape)[...] = origin[i]
         powers = _Powers(self.readout, padded, tuple(classes))
-        ok, error, means = _average(self.integrand, powers, params, effort)
+        ok, error, means = _average(self.integrand, powers, params, effort, self.tol)
         return ok, error, {key: self._own(key[0], mean) for key, mean in means.items()}
 
     def at_mode(self, params: Mapping[str, Any]) -> dict[int, np.ndarray]:
@@ -116,9 +124,11 @@ class Average:
     def efforts(self) -> list[Effort]:
         """Return ever finer and wider rules: one may fit the integrand and not its product."""
         first, growth = {1: (33, 2.0), 2: (25, 1.5)}.get(self._dim, (15, 1.3))
+        # Heavy tails need more nodes than these anyway; then only a tighter `tol` changes the step.
+        tighter = 1 if self._dim > 2 else 10
         return [
-            Effort(self.tol, True, True, int(first * growth**k), depth).dial()
-            for k, depth in enumerate(_DEPTHS)
+            Effort(max(self.tol / tighter**k, 1e-13), True, True, int(first * growth**k), d).dial()
+            for k, d in enumerate(_DEPTHS)
         ]
 
     def once(self, params: Any, effort: Effort, origin: Any = None, classes: Any = ()) -> dict:
@@ -145,8 +155,11 @@ class Average:
             for (i, k), mean in means.items():
                 size = np.abs(np.nan_to_num(mean, posinf=0, neginf=0))
                 spread = np.sqrt(means[i, 2]) if (i, 2) in means else _size(mean)
-                scale = size + (np.fmin(spread, 1 + size) if k == 1 else 0)
-                settled[i, k] = np.isclose(mean, last[i, k], rtol=0, atol=3 * self.tol * scale)
+                allowed = 3 * self.tol * (size + (np.fmin(spread, 1 + size) if k == 1 else 0))
+                allowed = allowed if k else _KINKED * size + 1e-12
+                settled[i, k] = np.isclose(mean, last[i, k], rtol=0, atol=allowed)
+                if k == 1:
+                    settled[i, k] &= settled.get((i, 0), True)
             if all(map(np.all, settled.values())):
                 break
             last = means
@@ -162,6 +175,7 @@ class Average:
             return all(
                 np.allclose(means[key], mean, bound, bound * _size(mean) / 10, equal_nan=True)
                 for key, mean in truth.items()
+                if key[1]
             )
 
         for effort in (effort.dial() for effort in cheap_efforts(self.tol, self._dim)):

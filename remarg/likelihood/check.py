@@ -14,6 +14,7 @@ from remarg.likelihood.marginal import Marginal, evaluate
 from remarg.likelihood.part import JOINT, Part
 from remarg.likelihood.table import Table
 from remarg.model.layout import Layout
+from remarg.program.function import on_device
 from remarg.quadrature.rules import Laplace
 from remarg.quadrature.task import Effort
 
@@ -64,7 +65,7 @@ class Check:
 def _prior_mass(part: Part, params: Mapping[str, Any]) -> np.ndarray:
     size, integrand = len(part.subjects), part.layout(["prior"]).integrand()
     nothing = replace(part.unreached, attached={}, loose={})
-    marginal = Marginal(integrand, nothing, np.ones(integrand.stages[0].size))
+    marginal = Marginal(integrand, nothing, on_device(np.ones(integrand.stages[0].size)))
     logs = np.asarray(evaluate(marginal, params, part.effort)[0].value)
     # Crossed factors are independent under the prior, and are not integrated block by block.
     return np.exp(np.full(size, logs.sum()) if part.proved.grouping.crossed else logs[:size])

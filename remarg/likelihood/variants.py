@@ -16,8 +16,9 @@ from remarg.likelihood.part import Part
 from remarg.model.integrand import Integrand
 from remarg.model.summation import Summation
 from remarg.program import function
-from remarg.program.pytree import record
+from remarg.program.pytree import is_traced, record, static
 from remarg.program.steered import steered
+from remarg.structure.degree import degrees
 
 PLUG_IN_POINTS = ("prior_mean", "posterior_mean", "posterior_mode")
 Params = Mapping[str, Any]
@@ -81,14 +82,29 @@ def require_means(part: Part) -> None:
             )
 
 
-def prior_means(part: Part) -> function.Function | None:
-    """Return the effects' means as a function of the parameters, if their laws all give them."""
-    means = part.traced.select("mean", part.proved.units)
-    if len(means) < len(part.proved.units) or not part.traced.graph.varying.isdisjoint(
-        means.values()
-    ):
+@record
+class PriorMeans:
+    """The effects' means, each from the parameters and the means of the effects before it."""
+
+    names: tuple[str, ...] = static()
+    means: function.Function
+
+    def __call__(self, params: Params) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for name in self.names:
+            run = self.means if is_traced(params) else self.means.on_host
+            found |= run({**params, **found}, [name])
+        return found
+
+
+def prior_means(part: Part) -> PriorMeans | None:
+    """Return the effects' means in closed form, if each law gives one, linear in the others."""
+    traced, names = part.traced, tuple(part.traced.named("effect"))
+    means, values = traced.select("mean", names), traced.select("value", names)
+    degree = degrees(traced.graph, list(values.values()))
+    if len(means) < len(names) or any(degree.get(var, 0) > 1 for var in means.values()):
         return None
-    return part.function({}, means)
+    return PriorMeans(names, part.function(values, means))
 
 
 def plug_in_values(part: Part, params: Params, at: str) -> dict[str, Any]:
@@ -100,7 +116,7 @@ def plug_in_values(part: Part, params: Params, at: str) -> dict[str, Any]:
     if at == "posterior_mean":
         means = {name: effect.mean for name, effect in posterior.effects(part, params).items()}
     elif (known := prior_means(part)) is not None:
-        means = known.on_host(params)
+        means = known(params)
     else:
         numbers = part.proved.numbers(["value"])
         found, _ = Average.of(part, ["prior"], numbers).settle(params)

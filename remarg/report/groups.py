@@ -48,7 +48,7 @@ class Completion:
             for part, a in zip(parts, arrays, strict=True)
             for v in a.values()
         ]
-        size = sum(sizes) + parts.subjects.people * wanted.per_subject
+        size: Any = sum(sizes) + parts.subjects.people * wanted.per_subject
         if wanted.rows:
             size += sum(self._repeats(name).sum() for name in self._part.traced.named(*_OUTCOMES))
         if wanted.predictive:
@@ -105,7 +105,7 @@ class Completion:
     def compile_ahead(self, hard: Sequence[Arrays]) -> None:
         self._recoveries[0].compile_ahead(hard)
 
-    def _joined(self, name: str, arrays: Sequence[np.ndarray], leading: int = 1) -> np.ndarray:
+    def _joined(self, name: str, arrays: Sequence[Any], leading: int = 1) -> np.ndarray:
         same = name not in self._part.hidden and all(
             np.array_equal(a, arrays[0]) for a in arrays[1:]
         )
@@ -131,7 +131,7 @@ class Completion:
                     and dim not in names
                     and sizes.setdefault(dim, size) == size
                 )
-                names.append(dim if usable else f"{name}_dim_{axis}")
+                names.append(str(dim) if usable else f"{name}_dim_{axis}")
             variables[name] = (names, values.reshape(*lead, *shape))
         dataset = xarray.Dataset(variables, attrs={"inference_library": "numpyro, through remarg"})
         labels = {dim: known.get(str(dim), np.arange(size)) for dim, size in dataset.sizes.items()}

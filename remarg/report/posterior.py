@@ -61,7 +61,7 @@ def nuts(
     Returns
     -------
     The installed arviz's container. Its log likelihood "marginal" has one entry per subject, so
-    ``az.loo`` leaves one subject out.
+    ``az.loo`` leaves one subject out. Subjects with no observations have none.
     """
     require_likelihood(lik)
     require_whole(
