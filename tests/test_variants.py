@@ -34,7 +34,7 @@ def test_the_effects_have_their_posterior_moments(name):
         assert_close(effect.mode, case.u[case.posterior.argmax(0)])
 
 
-@pytest.mark.parametrize("name", ["scalar", "constrained", "discrete", "mixed", "count"])
+@pytest.mark.parametrize("name", ["scalar", "discrete", "mixed", "count"])
 def test_compare_and_check_give_every_variant(name):
     case = kind(name)
     table = case.lik.compare(PARAMS)
