@@ -65,7 +65,7 @@ def stock():
 
 
 def test_nuts_agrees_with_sampling_continuous_effects(idata):
-    sampled = run(NUTS(model, target_accept_prob=0.9), G, X, Y).get_samples()
+    sampled = jax.jit(lambda: run(NUTS(model, target_accept_prob=0.9), G, X, Y).get_samples())()
     for name in ("a", "sigma", "z", "u"):
         assert_same_law(flat(idata.posterior, name), np.asarray(sampled[name]))
     assert len(np.unique(flat(idata.posterior, "z"))) == 4 * 4000

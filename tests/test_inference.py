@@ -164,7 +164,8 @@ def test_the_posterior_mode_is_that_of_auto_delta():
 
     guide = AutoDelta(integrated)
     svi = SVI(integrated, guide, numpyro.optim.Adam(0.02), Trace_ELBO())
-    mode = guide.median(svi.run(jax.random.key(0), 1500, progress_bar=False).params)
+    search = jax.jit(lambda key: guide.median(svi.run(key, 1500, progress_bar=False).params))
+    mode = search(jax.random.key(0))
     fit = remarg.fit_map(bound())
     for name, value in mode.items():
         assert_allclose(fit.params[name], value, atol=2e-3)

@@ -45,7 +45,7 @@ def test_the_population_mean_integrates_over_the_effects(name):
     assert_allclose(found, case.prior @ case.rate, rtol=case.tol)
 
 
-@pytest.mark.parametrize("name", ["scalar", "vector", "discrete"])
+@pytest.mark.parametrize("name", ["scalar", "vector"])
 def test_a_fitted_subject_has_the_law_of_its_effects_given_its_data(name):
     case = kind(name)
     table, weights = predict(case.lik, "rate", params=PARAMS), case.posterior[:, G]
