@@ -177,14 +177,15 @@ def refit(earlier: Fit, lik: Likelihood) -> np.ndarray:
     estimates, part = earlier.estimates, lik.parts[0]
     space = Space.of(part, estimates.fitted)
     objective, total = objectives(lik, space, earlier.method, earlier.reml)
-    if not (estimates.pinned.any() or earlier.robust or earlier.reml):
+    if not estimates.pinned.any():
         with suppress(FitError, Failed):
             start = objective(estimates.z, earlier.working)
-            search = Search(
-                problem(part, space, objective), start, objective.efforts.index(earlier.working)
-            )
-            if search.repeat(estimates.basis):
-                return search.point.z
+            rung = objective.efforts.index(earlier.working)
+            search = Search(problem(part, space, objective), start, rung)
+            if earlier.robust or earlier.reml or not search.repeat(estimates.basis):
+                search.approach(0.05)
+                search.finish()
+            return search.point.z
     return maximise(part, space, objective, total, None).point.z
 
 

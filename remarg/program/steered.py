@@ -79,9 +79,10 @@ def _compile(keyed: _Keyed) -> Future:
         results = jaxprs.bind(eqn.primitive, eqn.params, values)
         return [results[i] for i in keyed.wanted]
 
-    where = jax.sharding.SingleDeviceSharding(keyed.device)
-    kinds = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype, sharding=where) for v in eqn.invars]
-    return processes.in_background(jax.jit(apply).lower(*kinds).compile, COMPILER_OPTIONS)
+    kinds = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in eqn.invars]
+    with jax.default_device(keyed.device):
+        lowered = jax.jit(apply).lower(*kinds)
+    return processes.in_background(lowered.compile, COMPILER_OPTIONS)
 
 
 def _run(steps: Sequence[Step], slots: list[Any]) -> None:
