@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -20,6 +21,7 @@ from remarg.program import processes
 from remarg.program.function import on_device
 from remarg.program.graph import Var
 from remarg.program.pytree import record
+from remarg.program.steered import COMPILER_OPTIONS
 from remarg.quadrature.continuous import Continuous, cheap_lattices
 from remarg.quadrature.discrete import Finite
 from remarg.quadrature.sobol import Sobol
@@ -52,7 +54,7 @@ class _Program:
         return value, loose, self.arrays.given(params)(points)
 
 
-@jax.jit
+@partial(jax.jit, compiler_options=COMPILER_OPTIONS)
 def _block(program: _Program, params: Any, noise: Any) -> Any:
     return lax.map(lambda pair: program(*pair), (params, noise))
 

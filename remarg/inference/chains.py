@@ -19,6 +19,7 @@ from remarg.likelihood.marginal import Marginal
 from remarg.program import processes
 from remarg.program.function import on_device
 from remarg.program.pytree import form, record, static
+from remarg.program.steered import COMPILER_OPTIONS
 from remarg.quadrature.task import Effort
 
 BLOCK = 25
@@ -120,7 +121,11 @@ def _advance(target: Target, state: State, step_size: Array, key: Array) -> tupl
 
 @cache
 def _compiled(distributed: bool) -> Any:
-    return processes.in_step(_advance, _PROCESSES) if distributed else jax.jit(_advance)
+    return (
+        processes.in_step(_advance, _PROCESSES)
+        if distributed
+        else jax.jit(_advance, compiler_options=COMPILER_OPTIONS)
+    )
 
 
 def compile_ahead(target: Target, state: State) -> Future:

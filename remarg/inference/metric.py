@@ -9,10 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from remarg.inference.objective import Objective, Point
-from remarg.program.processes import in_threads, is_distributed
 from remarg.quadrature.task import Effort
 
-LARGE = 2000  # from this size, an objective is close enough to quadratic for one-sided steps
+LARGE = 500  # from this size, an objective is close enough to quadratic for one-sided steps
 _BOUNDED_STEP = 0.02  # on the log or logit scale
 _FLOOR = 1e-6
 
@@ -110,8 +109,7 @@ def measure(
 
     if not basis.shape[1]:
         return Metric(basis, np.zeros(0))
-    mapped = in_threads if objective.size >= LARGE and not is_distributed() else map
-    columns, changes = (np.array(a).T for a in zip(*mapped(along, basis.T), strict=True))
+    columns, changes = (np.array(a).T for a in zip(*map(along, basis.T), strict=True))
     curvature = columns.T @ changes
     if rescale:
         scale = np.maximum(np.abs(np.diag(curvature)), _FLOOR) ** -0.5

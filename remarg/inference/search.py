@@ -267,11 +267,14 @@ class Search:
         """Replace the point by a verified one; tell whether that is still at the optimum."""
         rung, rough, verified = self.rung, self.point, len(self.objective.efforts) - 1
         if rung < verified and self._is_large:
-            # If the cheap rule's value proves right, so is its gradient, which costs as much again.
+            # If a cheap rule's value proves right, so is its gradient, which costs as much again.
             truth = self.objective(rough.z, self.objective.efforts[-1], rough, gradient=False)
-            if abs(truth.value - rough.value) < 1e-4 * np.sqrt(self.objective.size):
-                self.point = replace(truth, gradient=rough.gradient)
-                return True
+            for effort in self.objective.efforts[rung : min(rung + 3, verified)]:
+                cheap = rough if effort is self.effort else self.objective(rough.z, effort, rough)
+                right = abs(truth.value - cheap.value) < 1e-4 * np.sqrt(self.objective.size)
+                if right and self.metric.length(cheap.gradient) < self._near:
+                    self.point = replace(truth, gradient=cheap.gradient)
+                    return True
         point = rough if rung == verified else self._use(verified)
         # The cheap rules may have agreed with each other and not with the truth.
         far = self.metric.length(point.gradient - rough.gradient) > 10 * self._near

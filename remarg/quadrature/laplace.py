@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from scipy.linalg import helmert
 
 from remarg.program.pytree import record, static
 from remarg.program.steered import kernel
@@ -118,16 +119,16 @@ class Joint(Stage):
     def integrate(self, task: Task) -> Integral:
         if not self.gaussian or self.design is not None:
             return self._integral(task, *self._place(task))
-        # A quadratic's mean over 2q symmetric points is its mean under the Gaussian, so these give
+        # A quadratic's mean over a simplex is its mean under the Gaussian, so these points give
         # the exact gradient without any derivative of the Hessian.
         mode, shape, found = self._place(lax.stop_gradient(task))
-        axes = np.sqrt(self.dim) * np.concatenate([np.eye(self.dim), -np.eye(self.dim)])
+        corners = np.sqrt(self.dim + 1) * helmert(self.dim + 1).T
 
         @jax.checkpoint
         def add(total: Array, z: Array) -> tuple[Array, None]:
             return total + task.log_density(mode + shape.colour(z[:, None])), None
 
-        mean = lax.scan(add, jnp.zeros(self.size), axes)[0] / len(axes)
+        mean = lax.scan(add, jnp.zeros(self.size), corners)[0] / len(corners)
         value = mean + shape.log_volume + self.dim * (0.5 + _HALF_LOG_TAU)
         return Integral(value, jnp.where(found, 0, jnp.inf), mode)
 

@@ -103,28 +103,37 @@ def _pull_back(remembered: Any, cotangent: Any) -> tuple[Any, ...]:
     if isinstance(cotangent, SymbolicZero) or not live:
         return None, None, None, None
 
-    def add(state: tuple[Array, Array, Array, Any]) -> tuple[Array, Array, Array, Any]:
-        k, retry, avoid, total = state
+    def attempt(outer: tuple[Array, Any]) -> tuple[Array, Any]:
+        careful = outer[0]
 
-        def at_node(live: dict[int, Array]) -> tuple[Array, Array]:
-            task, grid = tree.unflatten([live.get(i, leaf) for i, leaf in enumerate(leaves)])
-            x, weight = grid.node(k)
-            return task.log_density(jnp.where(avoid, anchor, x)), weight
+        def add(step: Array, state: tuple[Array, Any]) -> tuple[Array, Any]:
+            avoid, total = state
 
-        height, pull, weight = jax.vjp(at_node, live, has_aux=True)
-        weight = weight * jnp.exp(height - value)
-        idle = avoid | ~((weight > _NEGLIGIBLE) & (weight < jnp.inf))
-        (part,) = pull(jnp.where(idle, 0, weight * cotangent))
-        # Zero times an overflow is NaN. If that struck, redo the node with idle units moved away.
-        finite = jnp.isfinite(sum(jnp.sum(leaf) for leaf in part.values()))
-        redo = ~finite & ~retry
-        total = jax.tree.map(lambda a, b: jnp.where(redo, a, a + b), total, part)
-        return k + ~redo, redo, idle & redo, total
+            def at_node(live: dict[int, Array]) -> tuple[Array, Array]:
+                task, grid = tree.unflatten([live.get(i, leaf) for i, leaf in enumerate(leaves)])
+                x, weight = grid.node(step >> careful)
+                return task.log_density(jnp.where(avoid, anchor, x)), weight
 
-    no = jnp.zeros((), bool)
-    state = (jnp.zeros((), int), no, value > jnp.inf, jax.tree.map(jnp.zeros_like, live))
-    count = jnp.where(jnp.any(cotangent != 0), grid.count, 0)
-    total = lax.while_loop(lambda state: state[0] < count, add, state)[3]
+            height, pull, weight = jax.vjp(at_node, live, has_aux=True)
+            weight = weight * jnp.exp(height - value)
+            idle = avoid | ~((weight > _NEGLIGIBLE) & (weight < jnp.inf))
+            (part,) = pull(jnp.where(idle, 0, weight * cotangent))
+            scouting = (careful & ~step) > 0
+            return idle & scouting, jax.tree.map(
+                lambda a, b: jnp.where(scouting, a, a + b), total, part
+            )
+
+        return careful + 1, lax.fori_loop(0, count << careful, add, (value > jnp.inf, zeros))[1]
+
+    # Zero times an overflow is NaN. If that strikes, go again and visit each node twice: once to
+    # find the units that have no weight there, and once with those moved to their anchors.
+    def unfinished(outer: tuple[Array, Any]) -> Array:
+        finite = jnp.isfinite(sum(jnp.sum(leaf) for leaf in outer[1].values()))
+        return (outer[0] == 0) | ((outer[0] == 1) & ~finite)
+
+    count = jnp.where(jnp.any(cotangent != 0), grid.count, 0).astype(int)
+    zeros = jax.tree.map(jnp.zeros_like, live)
+    total = lax.while_loop(unfinished, attempt, (jnp.zeros((), int), zeros))[1]
     return *tree.unflatten([total.get(i) for i in range(len(leaves))]), None, None
 
 
