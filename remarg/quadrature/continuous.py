@@ -103,11 +103,12 @@ class Quadrature(Continuous):
             if not effort.lattice:
                 grid = replace(grid, table=hermite_rows(effort.nodes), ends=None, stretch=None)
             result = sweep(task, grid)
-            value, error = result.value, jnp.where(result.value < jnp.inf, result.error, jnp.inf)
+            value, heights = result.value, result.heights
+            error = jnp.where(value < jnp.inf, result.error, jnp.inf)
         else:
-            grid, value, error = self._refine(task, found, grid)
+            (grid, value, error), heights = self._refine(task, found, grid), None
         value = jnp.where(peak.height > -jnp.inf, value, -jnp.inf)
-        return Summed(grid, value, error, peak.centre, peak.shape.log_volume)
+        return Summed(grid, value, error, peak.centre, peak.shape.log_volume, heights)
 
     def _first(self, task: Task, found: Survey, grid: Product, alive: Array) -> tuple[Any, ...]:
         """Choose the first rule, and the least lattice that resolves every known peak."""

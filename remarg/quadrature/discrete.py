@@ -30,7 +30,8 @@ class Box:
 
     @property
     def count(self) -> Any:
-        return small.fold(jnp.multiply, self.sizes)
+        fixed = isinstance(self.sizes, np.ndarray)
+        return int(self.sizes.prod()) if fixed else small.fold(jnp.multiply, self.sizes)
 
     def node(self, k: Array) -> tuple[Array, Array]:
         codes = digits(k, self.sizes)[:, None]
@@ -50,9 +51,8 @@ class Finite(SumStage):
     def adapt(self, task: Task) -> Summed:
         grid = Box(np.array(self.states), self.size)
         result = sweep(task, grid)
-        return Summed(
-            grid, result.value, jnp.where(result.broken, jnp.inf, result.error), result.kept
-        )
+        error = jnp.where(result.broken, jnp.inf, result.error)
+        return Summed(grid, result.value, error, result.kept, heights=result.heights)
 
     def mode(self, task: Task, peaked: Integrand) -> Array:
         return self.adapt(task).anchor

@@ -18,8 +18,9 @@ from remarg.program.steered import kernel
 from remarg.quadrature import bordered, curvature
 from remarg.quadrature.bordered import Design
 from remarg.quadrature.climb import START, Local, climb
+from remarg.quadrature.fisher import with_gradient
 from remarg.quadrature.product import Product, hermite_table
-from remarg.quadrature.sweep import Quantities, sweep, with_gradient
+from remarg.quadrature.sweep import Quantities, sweep
 from remarg.quadrature.task import Integral, Integrand, Stage, Task
 
 _HALF_LOG_TAU = 0.5 * np.log(2 * np.pi)
@@ -108,8 +109,10 @@ class Joint(Stage):
     def _value(self, task: Task, mode: Any, shape: Any) -> Array:
         if self.nodes > 1:
             grid = Product(mode, shape.root, self.nodes, hermite_table(self.nodes))
-            value = sweep(*lax.stop_gradient((task, grid))).value
-            return with_gradient(task, grid, value, lax.stop_gradient(mode)) + shape.log_volume
+            frozen, anchor, root = lax.stop_gradient((task, mode, shape.root))
+            result = sweep(frozen, replace(grid, centre=anchor, root=root))
+            value = with_gradient(task, grid, result.value, anchor, result.heights)
+            return value + shape.log_volume
         dim: Any = self.dim
         if self.design is not None:
             factors = enumerate(zip(self.design.dims, mode, strict=True))

@@ -1,4 +1,4 @@
-"""Loops over nodes: the sum, its gradient, and means under it. Memory holds one node at a time."""
+"""Loops over nodes: the sum, and means under it. Memory holds one node's rows at a time."""
 
 from typing import Any, NamedTuple, Protocol
 
@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
 
 from remarg.program.pytree import record
+from remarg.quadrature.fisher import NEGLIGIBLE, with_gradient
 from remarg.quadrature.task import Integral, Stage, Task
 
-_NEGLIGIBLE = 1e-14  # a node with less of its unit's weight may be left out of a gradient
+_MOST_HEIGHTS = 2**24
 _GOLDEN = 0.6180339887498949
 
 
@@ -29,13 +29,20 @@ class Grid(Protocol):
 
 
 class Sum(NamedTuple):
-    """Per unit: the log sum, the mean inner error and signature, a node, and if any was NaN."""
+    """Per unit: the log sum, the mean inner error and signature, a node, and if any was NaN.
+
+    Attributes
+    ----------
+    heights
+        The log integrand by node and unit, if the nodes are few and their number is fixed.
+    """
 
     value: Array
     error: Array
     signature: Array
     kept: Any
     broken: Array
+    heights: Array | None
 
 
 def sweep(task: Task, grid: Grid, lottery: Array | None = None) -> Sum:
@@ -45,7 +52,7 @@ def sweep(task: Task, grid: Grid, lottery: Array | None = None) -> Sum:
     """
 
     def add(k: Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
-        top, mass, error, signature, kept, broken, luck = state
+        top, mass, error, signature, kept, broken, heights, luck = state
         x, weight = grid.node(k)
         value, inner_error, _ = task(x)
         usable = value < jnp.inf
@@ -63,81 +70,21 @@ def sweep(task: Task, grid: Grid, lottery: Array | None = None) -> Sum:
             error = error * shrink + weight * jnp.minimum(inner_error, 1e3)
         signature = signature * shrink + grid.signature(k)[:, None] * weight
         top = jnp.where(higher, value, top)
-        return top, mass, error, signature, jnp.where(keep, x, kept), broken | ~usable, luck
+        if heights is not None:
+            heights = lax.dynamic_update_index_in_dim(heights, value, k, 0)
+        kept, broken = jnp.where(keep, x, kept), broken | ~usable
+        return top, mass, error, signature, kept, broken, heights, luck
 
     first, zeros = jnp.zeros((), int), jnp.zeros(task.stage.size)
     signature = jnp.zeros((len(grid.signature(first)), len(zeros)))
-    state = (zeros - 1e300, zeros, zeros, signature, grid.node(first)[0], zeros > 0, lottery)
+    few = isinstance(grid.count, int) and grid.count * len(zeros) <= _MOST_HEIGHTS
+    heights = jnp.zeros((grid.count, len(zeros))) if few and lottery is None else None
+    start = grid.node(first)[0]
+    state = (zeros - 1e300, zeros, zeros, signature, start, zeros > 0, heights, lottery)
     loop = task.heavy(lambda state: lax.fori_loop(0, grid.count, add, state))
-    top, mass, error, signature, kept, broken, _ = loop(state)
+    top, mass, error, signature, kept, broken, heights, _ = loop(state)
     scale = jnp.where(mass > 0, 1 / mass, 0)
-    return Sum(top + jnp.log(mass), error * scale, signature * scale, kept, broken)
-
-
-@jax.custom_vjp
-def with_gradient(task: Task, grid: Grid, value: Array, anchor: Any) -> Array:
-    """Return `value`, the log sum of a task over a grid, with the derivative of that sum.
-
-    `anchor` is a point at which each unit's integrand is well behaved.
-    """
-    return value
-
-
-def _remember(*arguments: Any) -> tuple[Array, Any]:
-    task, grid, value, anchor = jax.tree.map(lambda leaf: leaf.value, arguments)
-    # Which leaves need a derivative must stay static, so it travels as a tree's structure.
-    wanted = [() if leaf.perturbed else None for leaf in jax.tree.leaves(arguments[:2])]
-    return value, (task, grid, value, anchor, wanted)
-
-
-def _pull_back(remembered: Any, cotangent: Any) -> tuple[Any, ...]:
-    """Apply Fisher's identity: average the integrand's gradient over the nodes."""
-    task, grid, value, anchor, wanted = remembered
-    tree: Any
-    leaves, tree = jax.tree.flatten((task, grid))
-    live = {
-        i: leaf
-        for i, leaf in enumerate(leaves)
-        if wanted[i] is not None and jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
-    }
-    if isinstance(cotangent, SymbolicZero) or not live:
-        return None, None, None, None
-
-    def attempt(outer: tuple[Array, Any]) -> tuple[Array, Any]:
-        careful = outer[0]
-
-        def add(step: Array, state: tuple[Array, Any]) -> tuple[Array, Any]:
-            avoid, total = state
-
-            def at_node(live: dict[int, Array]) -> tuple[Array, Array]:
-                task, grid = tree.unflatten([live.get(i, leaf) for i, leaf in enumerate(leaves)])
-                x, weight = grid.node(step >> careful)
-                return task.log_density(jnp.where(avoid, anchor, x)), weight
-
-            height, pull, weight = jax.vjp(at_node, live, has_aux=True)
-            weight = weight * jnp.exp(height - value)
-            idle = avoid | ~((weight > _NEGLIGIBLE) & (weight < jnp.inf))
-            (part,) = pull(jnp.where(idle, 0, weight * cotangent))
-            scouting = (careful & ~step) > 0
-            return idle & scouting, jax.tree.map(
-                lambda a, b: jnp.where(scouting, a, a + b), total, part
-            )
-
-        return careful + 1, lax.fori_loop(0, count << careful, add, (value > jnp.inf, zeros))[1]
-
-    # Zero times an overflow is NaN. If that strikes, go again and visit each node twice: once to
-    # find the units that have no weight there, and once with those moved to their anchors.
-    def unfinished(outer: tuple[Array, Any]) -> Array:
-        finite = jnp.isfinite(sum(jnp.sum(leaf) for leaf in outer[1].values()))
-        return (outer[0] == 0) | ((outer[0] == 1) & ~finite)
-
-    count = jnp.where(jnp.any(cotangent != 0), grid.count, 0).astype(int)
-    zeros = jax.tree.map(jnp.zeros_like, live)
-    total = lax.while_loop(unfinished, attempt, (jnp.zeros((), int), zeros))[1]
-    return *tree.unflatten([total.get(i) for i in range(len(leaves))]), None, None
-
-
-with_gradient.defvjp(_remember, _pull_back, symbolic_zeros=True)
+    return Sum(top + jnp.log(mass), error * scale, signature * scale, kept, broken, heights)
 
 
 class Quantities(Protocol):
@@ -167,6 +114,7 @@ class Summed(NamedTuple):
     error: Array
     anchor: Array
     log_volume: Any = 0.0
+    heights: Array | None = None
 
 
 @record
@@ -181,8 +129,9 @@ class SumStage(Stage):
         return grid
 
     def integrate(self, task: Task) -> Integral:
-        grid, value, error, anchor, log_volume = self.adapt(lax.stop_gradient(task))
-        return Integral(with_gradient(task, grid, value, anchor) + log_volume, error, anchor)
+        grid, value, error, anchor, log_volume, heights = self.adapt(lax.stop_gradient(task))
+        value = with_gradient(task, grid, value, anchor, heights)
+        return Integral(value + log_volume, error, anchor)
 
     def average(self, task: Task, quantities: Quantities) -> tuple[Integral, Any]:
         summed, owners = self.adapt(task), quantities.owners(len(task.points))
@@ -194,7 +143,7 @@ class SumStage(Stage):
 
             def weigh(total: Array, value: Array, owner: Array) -> Array:
                 # Far out, a quantity may overflow where it has no weight to speak of.
-                counts = weight[owner] > jnp.where(jnp.isfinite(value), 0, _NEGLIGIBLE)
+                counts = weight[owner] > jnp.where(jnp.isfinite(value), 0, NEGLIGIBLE)
                 return total + jnp.where(counts, weight[owner] * value, 0)
 
             return state[0] + weight, jax.tree.map(weigh, state[1], values, owners)
