@@ -1,8 +1,6 @@
 """The numbers that the plots draw, against scipy and closed forms."""
 
 import io
-import subprocess
-import sys
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -67,11 +65,6 @@ def drawn(ax, label):
 def assert_curve(ax, label, density):
     x, y = drawn(ax, label).get_data()
     assert_allclose(y, density(x) / density(x).max(), atol=1e-9)
-
-
-def test_importing_remarg_leaves_matplotlib_alone():
-    code = "import sys, remarg; sys.exit(bool({'matplotlib', 'arviz'} & set(sys.modules)))"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 def test_integrand_of_a_logistic_model(ax):

@@ -137,18 +137,14 @@ def compile_ahead(target: Target, state: State) -> Future:
 
 
 def advance(
-    target: Target, states: Sequence[State], step_size: float, rng: np.random.Generator, blocks: int
+    target: Target, states: Sequence[State], step_size: float, rng: np.random.Generator
 ) -> tuple[list[State], dict[str, Any]]:
-    """Run every chain for some blocks. Return their states, and their draws by chain and draw."""
-    keys = rng.integers(2**32, size=(len(states), blocks, 2), dtype=np.uint32)
+    """Run every chain for one block. Return their states, and their draws by chain and draw."""
+    keys = rng.integers(2**32, size=(len(states), 2), dtype=np.uint32)
 
     def run(chain: int) -> tuple[State, Any]:
-        state, parts = states[chain], []
-        for key in keys[chain]:
-            result = _compiled(target.distributed)(target, state, np.float64(step_size), key)
-            state, draws = jax.tree.map(np.asarray, result)
-            parts.append(draws)
-        return state, jax.tree.map(lambda *xs: np.concatenate(xs), *parts)
+        compiled = _compiled(target.distributed)
+        return jax.device_get(compiled(target, states[chain], np.float64(step_size), keys[chain]))
 
     # Collectives must come in one order in every process.
     mapped = map if target.distributed else processes.in_threads

@@ -63,9 +63,7 @@ class Estimates:
 
     @cached_property
     def bounded(self) -> np.ndarray:
-        """Which coordinates belong to a constrained parameter."""
-        sites = self.part.traced.sites
-        return np.array([sites[name].support != "real" for name in self.space.sites], bool)
+        return self.space.bounded(self.part)
 
     @cached_property
     def weak(self) -> np.ndarray:

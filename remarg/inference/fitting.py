@@ -14,8 +14,9 @@ from remarg.inference.fit import Fit
 from remarg.inference.metric import LARGE
 from remarg.inference.objective import Objective, Point, Total
 from remarg.inference.restricted import Restricted
-from remarg.inference.search import CLOSE, Failed, Problem, Search, climb
+from remarg.inference.search import CLOSE, Failed, Problem, Search
 from remarg.inference.space import Space, unconstrain
+from remarg.inference.starts import climb
 from remarg.likelihood.likelihood import Likelihood
 from remarg.likelihood.part import Part
 from remarg.model.tracing import unknown_site
@@ -69,8 +70,7 @@ def problem(part: Part, space: Space, objective: Objective) -> Problem:
         names = list(dict.fromkeys(np.array(labels)[which]))
         return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
 
-    bounded = np.array([part.traced.sites[name].support != "real" for name in sites], bool)
-    return Problem(objective, bounded, describe)
+    return Problem(objective, space.bounded(part), describe)
 
 
 def starting_point(part: Part, space: Space, start: Mapping[str, Any] | None) -> np.ndarray:

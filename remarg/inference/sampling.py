@@ -12,8 +12,9 @@ from remarg.inference.chains import BLOCK, Target
 from remarg.inference.fitting import problem, starting_point
 from remarg.inference.metric import shortened
 from remarg.inference.objective import Point, Total, cold_start
-from remarg.inference.search import Failed, climb
+from remarg.inference.search import Failed
 from remarg.inference.space import Space
+from remarg.inference.starts import climb
 from remarg.inference.warmup import Ensemble
 from remarg.likelihood.parts import Parts
 from remarg.quadrature.task import Effort

@@ -55,6 +55,10 @@ class Space:
         sizes = [np.prod(shape, dtype=int) for _, shape in self.layout]
         return np.repeat(np.array(self.names, object), np.array(sizes, int))
 
+    def bounded(self, part: Part) -> np.ndarray:
+        """Tell which coordinates belong to a constrained parameter."""
+        return np.array([part.traced.sites[name].support != "real" for name in self.sites], bool)
+
     def split(self, z: Any) -> dict[str, Any]:
         pieces, start = {}, 0
         for name, shape in self.layout:

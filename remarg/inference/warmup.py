@@ -44,15 +44,12 @@ class Ensemble:
 
     def run(self, blocks: int, stop_if_divergent: bool = False) -> dict[str, Any]:
         runs = []
-        for done in range(0, blocks, 4):
-            count = min(4, blocks - done)
-            self.states, draws = chains.advance(
-                self.target, self.states, self.step_size, self._rng, count
-            )
-            self._bar.update(count * BLOCK)
+        for left in reversed(range(blocks)):
+            self.states, draws = chains.advance(self.target, self.states, self.step_size, self._rng)
+            self._bar.update(BLOCK)
             runs.append(draws)
             if stop_if_divergent and draws["diverging"].any():
-                self._bar.total -= (blocks - done - count) * BLOCK
+                self._bar.total -= left * BLOCK
                 break
         return jax.tree.map(lambda *xs: np.concatenate(xs, axis=1), *runs)
 

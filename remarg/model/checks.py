@@ -72,8 +72,8 @@ def _check_observations(traced: Traced, name: str) -> None:
     valid = traced.known("valid", name)
     if valid is None:
         return
-    valid = valid.all(axis=tuple(range(gaps.ndim, valid.ndim)))
-    if (bad := np.broadcast_to(~valid & mask, gaps.shape)).any():
+    inside = valid.all(axis=tuple(range(gaps.ndim, valid.ndim)))
+    if (bad := np.broadcast_to(~inside & mask, gaps.shape)).any():
         first = int(bad.argmax())
         raise StructureError(
             f"Site {name!r} has the observation {value[np.unravel_index(first, bad.shape)]} at "

@@ -34,7 +34,8 @@ def evened(proved: Proved, subjects: int) -> dict[int, int]:
 def matched(parts: Sequence[tuple[Proved, int]]) -> list[dict[int, int]]:
     """Return sizes for each part that give one shape to all those within a factor of two."""
     extents = [_extents(*part) for part in parts]
-    groups, leaders = defaultdict(list), {}
+    groups = defaultdict(list)
+    leaders: dict[int, int] = {}
     for i in sorted(range(len(parts)), key=lambda i: -sum(extents[i])):
         form, bulk = len(extents[i]), max(sum(extents[i]), _SHORT)
         if 2 * bulk < leaders.setdefault(form, bulk):

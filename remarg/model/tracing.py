@@ -15,6 +15,7 @@ from remarg.model import arguments
 from remarg.model.recorder import Choices, Recorder, Site
 from remarg.program.build import Builder
 from remarg.program.graph import Graph, Var
+from remarg.program.steered import require_float64
 from remarg.structure.units import Term
 
 _REPARAMETERISED = ("_decentered", "_base", "_normal", "_unwrapped")
@@ -54,7 +55,7 @@ class Call:
             if name not in signature.parameters and not open_ended:
                 raise unknown_site(name, signature.parameters, "argument")
             old: Any = positional.get(name, kwargs.get(name))
-            if np.isscalar(value) and getattr(old, "ndim", 0):
+            if np.isscalar(value) and getattr(old, "shape", None):
                 value = np.full(np.shape(old), value)
             if name in positional:
                 args[list(positional).index(name)] = value
@@ -197,11 +198,7 @@ def _learn(traced: Traced) -> Choices:
 
 def trace(call: Call, effects: Iterable[str]) -> Traced:
     """Run the model symbolically, again where one run shows a better way."""
-    if not jax.config.values["jax_enable_x64"]:
-        raise RemargError(
-            "remarg needs float64, which has been turned off since it was imported. Call "
-            "jax.config.update('jax_enable_x64', True)."
-        )
+    require_float64()
     choices = Choices(tuple(effects))
     while True:
         ready, jaxpr, recorder = _run(call, choices)

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
+from remarg.errors import RemargError
 from remarg.program import host, jaxprs, processes
 from remarg.program.pytree import is_traced
 
@@ -23,6 +24,14 @@ _SMALL = 5000  # elements; numpy runs a kernel's steps on fewer about as fast as
 COMPILER_OPTIONS = {"xla_cpu_prefer_vector_width": 512}  # a fifth faster where the CPU has it
 _PLANS, _KERNELS = 256, 1024
 Step = tuple[Callable[..., Any], Sequence[int], int | Sequence[int]]
+
+
+def require_float64() -> None:
+    if jax.dtypes.canonicalize_dtype(float) != np.float64:
+        raise RemargError(
+            "remarg needs float64, which has been turned off since it was imported. Call "
+            "jax.config.update('jax_enable_x64', True)."
+        )
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -242,6 +251,7 @@ def steered(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(function)
     def run(*args: Any, device: Any = None) -> Any:
+        require_float64()
         leaves, tree = jax.tree.flatten(args)
         if is_traced(leaves):
             return whole(*args)

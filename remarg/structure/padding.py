@@ -78,7 +78,8 @@ def _commutes(graph: Graph, op: Op, sizes: Sizes) -> bool:
     if name in host.REDUCTIONS:
         consumed = [first[axis] for axis in params["axes"]]
     elif name in _ALONG_AN_AXIS:
-        consumed = [shape[params.get("axis", params.get("dimension"))] for shape in shapes]
+        along = params["dimension" if name == "concatenate" else "axis"]
+        consumed = [shape[along] for shape in shapes]
     elif name in ("stack", "unstack"):
         consumed = [len(shapes) - 1]
     elif name == "dot_general":
