@@ -3,6 +3,7 @@
 import argparse
 
 import pandas as pd
+from tqdm import tqdm
 
 from benchmarks import fits, fresh, sampling, width
 
@@ -21,10 +22,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
     parser.add_argument("--repeats", type=int, default=3, help="fresh processes per timing")
+    parser.add_argument("--long", type=float, default=60, help="seconds; longer runs are made once")
     parser.add_argument("--only", default="", help="run only the rows whose name holds this text")
     parser.add_argument("--without-r", action="store_true", help="leave out lme4 and glmmTMB")
     options = parser.parse_args()
-    runner = fresh.Runner(options.repeats, options.only, not options.without_r)
+    runner = fresh.Runner(options.repeats, options.long, options.only, not options.without_r)
     for name in options.tables:
-        table = pd.DataFrame.from_dict(dict(TABLES[name](runner)), orient="index")
+        rows = dict(tqdm(TABLES[name](runner), name, unit=" rows", leave=False))
+        table = pd.DataFrame.from_dict(rows, orient="index")
         print(f"\n{name}\n{table.to_string(float_format='{:.3g}'.format, na_rep='')}", flush=True)

@@ -24,16 +24,26 @@ def _fit_design(design):
 
 
 def _truth(design):
+    """Return the log likelihood at the optimum, and the fewest nodes that come within 1e-3."""
     data = design.data()
     params = _fit(design.marginal(), data).params
-    return {"truth": float(design.marginal(tol=1e-10).bind(**data).total(params))}
+
+    def total(**options):
+        return float(design.marginal(**options).bind(**data).total(params))
+
+    truth, nodes = total(tol=1e-8), 1
+    while (
+        not design.second
+        and nodes < 25
+        and abs(total(rule=remarg.GaussHermite(nodes)) - truth) > 1e-3
+    ):
+        nodes += 2
+    return truth, nodes
 
 
 def large(runner):
     for name, design in runner.chosen(DESIGNS):
-        truth, nodes = runner.once(_truth, design)["truth"], 1
-        if not design.second:
-            nodes = runner.once(peers.fewest_nodes, design, truth)["nodes"]
+        truth, nodes = _truth(design)
         found = {"remarg": runner.median(_fit_design, design)}
         found["glmm"] = runner.median(peers.fit_glmm, design, nodes)
         if runner.with_r and design.r_peer and peers.r_has(design.r_peer):

@@ -9,8 +9,6 @@ from dataclasses import dataclass
 import jax
 import pandas as pd
 
-LONG = 60  # seconds; a run that takes longer is not repeated
-
 
 def timed(function, *args, **kwargs):
     """Return the seconds that a call takes, and its result."""
@@ -29,6 +27,7 @@ def _with_memory(function, *args):
 @dataclass(frozen=True)
 class Runner:
     repeats: int
+    long: float
     only: str
     with_r: bool
 
@@ -42,6 +41,6 @@ class Runner:
 
     def median(self, function, *args):
         runs = [self.once(function, *args)]
-        while len(runs) < self.repeats and runs[0].get("s", 0) < LONG:
+        while len(runs) < self.repeats and runs[0].get("s", 0) < self.long:
             runs.append(self.once(function, *args))
         return pd.DataFrame(runs).median().to_dict()

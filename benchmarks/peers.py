@@ -32,14 +32,6 @@ def fit_glmm(design, nodes):
     return {"s": seconds, "log likelihood": fit.loglik}
 
 
-def fewest_nodes(design, truth):
-    """Return the fewest nodes that bring glmm within 1e-3 of the truth, or else its most."""
-    for nodes in range(1, 27, 2):
-        if abs(fit_glmm(design, nodes)["log likelihood"] - truth) < 1e-3:
-            break
-    return {"nodes": nodes}
-
-
 @cache
 def r_has(package):
     command = ["Rscript", "-e", f"library({package})"]

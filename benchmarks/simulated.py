@@ -86,7 +86,7 @@ class Design:
 
 DESIGNS = {
     "logistic, 200,000 rows": Design(200_000, r_peer="lme4"),
-    "logistic, 1,000,000 rows": Design(1_000_000, r_peer="lme4"),
+    "logistic, 1,000,000 rows": Design(1_000_000),
     "logistic with slope, 100,000 rows": Design(100_000, slope=True),
     "Poisson with slope, 100,000 rows": Design(100_000, "poisson", slope=True),
     "logistic, 50 coefficients": Design(200_000, coefficients=50),

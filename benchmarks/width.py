@@ -40,6 +40,12 @@ def _calls(design):
         "contrast": lambda: remarg.contrast(fit, "y", raised, {}),
         "simulate": lambda: remarg.simulate(fit, seed=0),
         "bootstrap of 10": lambda: remarg.bootstrap(fit, 10, seed=0),
+        "plot_integrand": _drawn(remarg.plot_integrand, fit, 0),
+        "plot_variants": _drawn(remarg.plot_variants, fit, "sd"),
+        "plot_effects": _drawn(remarg.plot_effects, fit),
+        "plot_shrinkage": _drawn(remarg.plot_shrinkage, fit, "u", np.zeros(len(lik.subjects))),
+        "plot_curves": _drawn(remarg.plot_curves, fit, "y", {"x": np.linspace(-1, 1, 5)}),
+        "plot_error": _drawn(remarg.plot_error, fit),
     }
     seconds |= {name: timed(call)[0] for name, call in calls.items()}
     mcmc = MCMC(
@@ -53,7 +59,8 @@ def _calls(design):
         init_params={"beta": fit.params["beta"], "sd": np.log(fit.params["sd"])},
         **data,
     )
-    return seconds | {"to_arviz, 100 draws": timed(remarg.to_arviz, lik, mcmc)[0]}
+    seconds["to_arviz, 100 draws"] = timed(remarg.to_arviz, lik, mcmc)[0]
+    return seconds | {"s": sum(seconds.values())}
 
 
 def table(runner):

@@ -24,7 +24,7 @@ def words(texts):
     return [read(word) for word in " ".join(texts).replace(",", " ").split()]
 
 
-@pytest.mark.manual
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_a_page_prints_what_it_shows(page, tmp_path):
     script = tmp_path / "page.py"

@@ -13,7 +13,7 @@ from reference_models import REFERENCE
 from remarg_models import free_throws
 from scipy import special, stats
 
-pytestmark = pytest.mark.manual
+pytestmark = pytest.mark.slow
 EXAMPLES = Path(__file__).parents[1] / "examples"
 CASES = REFERENCE["cases"]
 NUMBER = re.compile(r"(?<![\w.])-?\d+(?:\.\d+)?(?:e[-+]\d+)?")

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 from numpyro import plate, sample
 from numpyro.distributions import constraints
 from oracles import assert_close, by_subject, expectation, gaussian_marginal, logit, normal
+from remarg_models import free_throws
 from scipy import linalg, optimize, special, stats
 
 import remarg
@@ -180,3 +181,12 @@ def test_latent_classes_leave_the_symmetric_start():
     fit = remarg.fit_ml(remarg.marginalize(model, "z").bind())
     assert_close(fit.log_likelihood, special.logsumexp(joint, axis=1).sum(), 1e-3)
     assert_close(np.sort(fit.params["rates"]), rates, 1e-3)
+
+
+@pytest.mark.parametrize("copies", [30, 1000, 100_000])
+def test_many_copies_of_the_data_shrink_the_errors_and_leave_the_estimates(copies):
+    """Many subjects let the search take short cuts, which must not show."""
+    once = remarg.fit_ml(free_throws.likelihood()).summary()
+    many = remarg.fit_ml(free_throws.likelihood(counts=np.full(20, copies))).summary()
+    assert_allclose(many["se"] * np.sqrt(copies), once["se"], rtol=0.01)
+    assert (abs(many["estimate"] - once["estimate"]) < 0.01 * once["se"]).all()

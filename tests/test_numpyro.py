@@ -104,6 +104,7 @@ def test_chain_methods(method):
     check_chains(method)
 
 
+@pytest.mark.slow
 def test_parallel_chains():
     # The number of devices is fixed when JAX starts, so this needs a process of its own.
     result = subprocess.run(

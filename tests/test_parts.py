@@ -50,6 +50,7 @@ def test_nuts_gives_every_subject_its_effect_and_likelihood(liks):
     assert np.abs((posterior["u"].values.mean(axis=(0, 1)) - effect.mean) / effect.sd).max() < 0.4
 
 
+@pytest.mark.slow
 def test_compilations_do_not_grow_with_the_number_of_parts(caplog):
     def compilations(sizes):
         caplog.clear()

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+pytestmark = pytest.mark.slow
 HUNG = 600  # seconds
 
 
@@ -67,12 +68,13 @@ def test_two_devices_agree_with_one(alone):
 
 @pytest.mark.parametrize("lost", [0, 1])
 def test_a_process_ends_with_an_error_when_the_other_dies(address, lost):
-    output, code = run(f"lose {lost}", address, [0, 1])[1 - lost]
+    results = run(f"lose {lost}", address, [0, 1])
+    assert results.pop(lost)[1] == 9
+    ((output, code),) = results
     assert code != 0
     assert "estimates" not in output
 
 
-@pytest.mark.manual
 def test_the_example_prints_one_fit_from_each_process(address):
     script = Path(__file__).parents[1] / "examples" / "two_processes.py"
     output = subprocess.check_output([sys.executable, script], text=True, timeout=HUNG)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -178,7 +179,7 @@ class Search:
         rung, rough = self.rung, self.point
         shift = self.metric.length(self._use(rung + 1).gradient - rough.gradient)
         # The curvature is right to a fraction of a percent long before the gradient is.
-        if shift > 2e-3 * np.sqrt(self.objective.size):
+        if shift > 1e-3 * np.sqrt(self.objective.size):
             self._curved = self.rung
         return shift
 
@@ -187,7 +188,7 @@ class Search:
         for attempt in range(_ROUNDS):
             if attempt or not self._is_large:
                 self._outgrow()
-            before = self.point.value
+            before, self._curved = self.point.value, max(self._curved, self.rung)
             self._measure()
             if self.metric.bends.min(initial=1) < -1e-3:
                 self._leave_saddle()
@@ -247,21 +248,27 @@ class Search:
                 return
         raise self._unconverged()
 
-    def _curvature_holds(self) -> bool:
-        """Confirm the metric at this point, or else measure it again; tell whether it is final."""
+    def _on_curved_rule(self, action: Callable[[], Any]) -> Any:
+        """Look at the curvature on the cheapest rule that is good enough for it."""
         rung, point = self.rung, self.point
         if self._curved < rung and self._is_large:
             self._use(self._curved)
-        if self._misfit() > 0.012:
-            self._measure()
-            self.rung, self.point = rung, point
-            if not (self.metric.definite and self.metric.agrees(30) and self.distance < self._near):
-                self.approach(CLOSE / 3)
-                self.require_maximum()
-                return False
-            self.require_maximum()
+        result = action()
         self.rung, self.point = rung, point
-        return True
+        return result
+
+    def _curvature_holds(self) -> bool:
+        """Confirm the metric at this point, or else measure it again; tell whether it is final."""
+        if self._on_curved_rule(self._misfit) <= 0.008:
+            return True
+        # The curvature changes from place to place, so it must be taken at the optimum itself.
+        self._newton(CLOSE / 3)
+        self._on_curved_rule(self._measure)
+        final = self.metric.definite and self.metric.agrees(30) and self.distance < CLOSE
+        if not final:
+            self.approach(CLOSE / 3)
+        self.require_maximum()
+        return final
 
     def _verify(self) -> bool:
         """Replace the point by a verified one; tell whether that is still at the optimum."""
@@ -318,13 +325,17 @@ class Search:
                 raise self.unidentified((involved | wild) & (errors > 0))
 
     def _misfit(self) -> float:
-        """Return how wrongly the metric predicts the gradient one SE away along all columns."""
+        """Return how wrongly the metric predicts the gradient about one SE away."""
         basis, errors = self.metric.basis, self.metric.errors
-        if not self._is_large or errors[self.bounded].max(initial=0) > _WEAK:
+        if not self._is_large or not basis.size or errors[self.bounded].max(initial=0) > _WEAK:
             return np.inf
-        way, here = basis.sum(axis=1), basis.T @ self.point.gradient
-        behind, ahead = (self._at(self.point.z + sign * way) for sign in (-1, 1))
+        # Every parameter moves, and by uneven amounts, so that errors do not cancel.
+        free = errors > 0
+        push = (1 + 0.3 * np.cos(2.4 * np.arange(free.sum()))) / errors[free] @ basis[free]
+        push *= np.sqrt(len(push)) / np.linalg.norm(push)
+        behind, ahead = (self._at(self.point.z + sign * basis @ push) for sign in (-1, 1))
         if not np.isfinite(behind.value + ahead.value):
             return np.inf
-        slopes = np.array([basis.T @ behind.gradient - here, here - basis.T @ ahead.gradient])
-        return float(np.abs(np.append(slopes.mean(axis=0) - 1, (slopes - 1) / 10)).max(initial=0))
+        here = self.point.gradient
+        gaps = np.array([behind.gradient - here, here - ahead.gradient]) @ basis - push
+        return float(np.abs(np.append(gaps.mean(axis=0), gaps / 10)).max())
