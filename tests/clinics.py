@@ -54,7 +54,9 @@ def results(lik, sampled):
         "marginal": lik.marginal(fit.params),
     }
     if sampled:
-        posterior = remarg.nuts(lik, seed=0, num_chains=2, progress_bar=False).posterior
+        posterior = remarg.nuts(
+            lik, seed=0, num_chains=2, num_samples=300, progress_bar=False
+        ).posterior
         found["draws"] = np.dstack([posterior["beta"], posterior["sigma"]])
     return {name: np.asarray(value).tolist() for name, value in found.items()}
 

@@ -17,11 +17,14 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-def words(texts):
-    def read(word):
-        return float(word) if re.fullmatch(r"-?[\d.]*\d(e[-+]\d+)?", word) else word
+def words(texts, number=float):
+    split = " ".join(texts).replace(",", " ").replace("[", " ").replace("]", " ").split()
+    return [number(word) if re.fullmatch(r"-?\d+\.\d+", word) else word for word in split]
 
-    return [read(word) for word in " ".join(texts).replace(",", " ").split()]
+
+def roughly(word):
+    """Allow for rounding in the last digit shown, or in the third decimal."""
+    return pytest.approx(float(word), abs=2 * 10.0 ** -min(3, len(word.split(".")[1])))
 
 
 @pytest.mark.slow
@@ -30,7 +33,7 @@ def test_a_page_prints_what_it_shows(page, tmp_path):
     script = tmp_path / "page.py"
     script.write_text("\n".join(blocks(page, "python")))
     printed = subprocess.check_output([sys.executable, script], cwd=tmp_path, text=True)
-    assert words([printed]) == pytest.approx(words(blocks(page, "text")), rel=0.01, abs=2e-3)
+    assert words([printed]) == words(blocks(page, "text"), roughly)
 
 
 def test_every_public_name_is_in_the_reference():

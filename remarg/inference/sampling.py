@@ -8,13 +8,14 @@ import numpy as np
 
 from remarg.errors import AccuracyError, FitError
 from remarg.inference import chains, shape
-from remarg.inference.chains import BLOCK, Target
+from remarg.inference.chains import BLOCK
 from remarg.inference.fitting import problem, starting_point
 from remarg.inference.metric import shortened
-from remarg.inference.objective import Point, Total, cold_start
+from remarg.inference.objective import Point, Total
 from remarg.inference.search import Failed
 from remarg.inference.space import Space
 from remarg.inference.starts import climb
+from remarg.inference.target import target_of
 from remarg.inference.warmup import Ensemble
 from remarg.likelihood.parts import Parts
 from remarg.quadrature.task import Effort
@@ -105,12 +106,7 @@ def sample(parts: Parts, settings: Settings, bar: Any, meanwhile: Any) -> Run:
     probes = mode.z + np.concatenate([1.2 * half, -1.2 * half])
     rung, _ = _rule_for(total, probes, mode, 0, _AIMED)
     mode = total(mode.z, total.efforts[rung], mode)
-    starts = [
-        (part.marginal, None if cold_start(part) is None else result.centre)
-        for part, result in zip(parts, mode.details, strict=True)
-    ]
-    fields = (np.float64(parts.offset == 0), mode.z, basis, total.efforts[rung], parts.distributed)
-    target = Target(Target.grouped(starts), space, *fields, settings.max_tree_depth)
+    target = target_of(total, mode, basis, total.efforts[rung], settings.max_tree_depth)
     acceptance, blocks = settings.acceptance, -(-settings.samples // BLOCK)
     while True:
         target = replace(target, effort=total.efforts[rung])

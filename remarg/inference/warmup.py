@@ -9,8 +9,9 @@ from scipy.special import ndtri
 
 from remarg.errors import FitError
 from remarg.inference import chains
-from remarg.inference.chains import BLOCK, State, Target
+from remarg.inference.chains import BLOCK, State
 from remarg.inference.objective import Point, Total
+from remarg.inference.target import Target
 
 _TRIAL, _SETTLE = 2, 2  # blocks
 _WINDOWS = (2, 4, 8, 12)

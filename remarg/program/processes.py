@@ -46,17 +46,5 @@ def exchange(value: Any) -> list[Any]:
     return [pickle.loads(row[:size].tobytes()) for row, size in zip(rows, sizes, strict=True)]
 
 
-def in_step(function: Callable[..., Any], axis: str) -> Callable[..., Any]:
-    """Compile a function that every process runs on its own data, with collectives over `axis`."""
-    first = {device.process_index: device for device in reversed(jax.devices())}
-    mapped = jax.pmap(function, axis, devices=[first[index] for index in sorted(first)])
-
-    def run(*args: Any) -> Any:
-        stacked = jax.tree.map(lambda leaf: np.asarray(leaf)[None], args)
-        return jax.tree.map(lambda leaf: np.asarray(leaf)[0], mapped(*stacked))
-
-    return run
-
-
 def is_distributed() -> bool:
     return jax.process_count() > 1

@@ -16,9 +16,10 @@ from remarg.program.graph import Op, Shape
 Array = np.ndarray
 NONE = np.zeros((), np.int32)
 
-_COMPILED_ONLY = """bessel_i0e bessel_i1e clz complex conj eq_to erf_inv erfcx igamma igamma_grad_a
-    igammac imag le_to log2 log_ndtr logit lt_to polygamma polynomial population_count real
-    reduce_precision regularized_incomplete_beta relu round shift_right_logical zeta"""
+_COMPILED_ONLY = """acospi asinpi atan2pi atanpi bessel_i0e bessel_i1e clz complex conj cospi eq_to
+    erf_inv erfcx exp2m1 fma fmuladd igamma igamma_grad_a igammac imag le_to log2 log2p1 log_ndtr
+    logit lt_to mulhi polygamma polynomial population_count real reduce_precision
+    regularized_incomplete_beta relu round shift_right_logical sinpi tanpi zeta"""
 _WITH_PARAMETERS = ("bitcast_convert_type", "convert_element_type", "integer_pow")
 ELEMENTWISE = frozenset([*host.ELEMENTWISE, *_COMPILED_ONLY.split(), *_WITH_PARAMETERS])
 MOVES = frozenset(host.MOVES)
