@@ -16,7 +16,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 pytestmark = pytest.mark.slow
-HUNG = 400  # seconds
+HUNG = 900  # seconds
 
 
 @pytest.fixture

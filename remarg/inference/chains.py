@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import Array, lax
+from jax import lax
 from numpyro.infer.hmc import hmc
 from numpyro.infer.util import ParamInfo
 
@@ -25,7 +25,7 @@ class State(NamedTuple):
     gradient: Any
 
 
-def _advance(target: Target, state: State, step_size: Array, key: Array) -> tuple[State, Any]:
+def _advance(target: Target, state: State, step_size: Any, key: Any) -> tuple[State, Any]:
     start, sample = hmc(target.potential, algo="NUTS")
     first = start(
         ParamInfo(*state),
