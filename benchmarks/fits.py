@@ -38,12 +38,14 @@ def _truth(design):
         and abs(total(rule=remarg.GaussHermite(nodes)) - truth) > 1e-3
     ):
         nodes += 2
-    return truth, nodes
+    return {"truth": truth, "nodes": nodes}
 
 
 def large(runner):
     for name, design in runner.chosen(DESIGNS):
-        truth, nodes = _truth(design)
+        # Not in this process, whose peak memory its children would inherit.
+        reference = runner.once(_truth, design)
+        truth, nodes = reference["truth"], reference["nodes"]
         found = {"remarg": runner.median(_fit_design, design)}
         found["glmm"] = runner.median(peers.fit_glmm, design, nodes)
         if runner.with_r and design.r_peer and peers.r_has(design.r_peer):
