@@ -152,7 +152,8 @@ class Total:
     def require(self, point: Point) -> None:
         """Raise `AccuracyError` if an integral failed at a verified point."""
         for part, result in zip(self.parts, point.details, strict=True):
-            part.require(result.ok | (part.marginal.multipliers == 0), result.error)
+            idle = np.asarray(part.marginal.multipliers) == 0
+            part.require(np.asarray(result.ok) | idle, result.error)
             check_hazards(part, self.space.params(point.z), jax.device_get(result.centre))
 
     def contributions(self, point: Point) -> tuple[np.ndarray, np.ndarray]:

@@ -285,9 +285,7 @@ class Search:
         point = rough if rung == verified else self._use(verified)
         # The cheap rules may have agreed with each other and not with the truth.
         far = self.metric.length(point.gradient - rough.gradient) > 10 * self._near
-        if not far and self._newton(self._near if self._is_large else CLOSE / 10):
-            return True
-        if self.distance < self._near:
+        if (not far and self._newton(self._near)) or self.distance < self._near:
             return True
         self._curved = verified if self.objective.efforts[rung].lattice else min(rung + 2, verified)
         self._use(self._curved)

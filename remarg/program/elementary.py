@@ -1,11 +1,13 @@
 """Stand-ins for elementwise JAX functions that have a better derivative or run faster."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import reduce
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from numpy.polynomial import Chebyshev, Polynomial
 
 _VECTORISE_FROM = 1000  # elements; below this the longer compilation is not repaid
 _SQRT_HALF_BITS = int(np.sqrt(0.5).view(np.int64))
@@ -35,25 +37,42 @@ def xlog1py(x: Array, y: Array) -> Array:
     return x * log1p(jnp.where(x == 0, 0, y))
 
 
+def _economised(reach: float, terms: int) -> list[float]:
+    """Return a polynomial in s², highest power first, that is 2 atanh(s) / s up to s = reach."""
+    taylor = Polynomial(2 / np.arange(3, 43, 2)).convert([0, reach**2], Chebyshev)
+    return [*taylor.truncate(terms).convert(kind=Polynomial).coef[::-1].tolist(), 2.0]
+
+
+_NEAR_ONE, _UP_TO_TWO = _economised(0.1716, 7), _economised(1 / 3, 10)
+
+
+def _log1p_series(x: Array, coefficients: list[float]) -> Array:
+    """Compute log(1 + x) for small x, by arithmetic that XLA can vectorise."""
+    s = x / (2 + x)
+    square = s * s
+    return s * reduce(lambda series, term: series * square + term, coefficients)
+
+
 def _log_series(u: Array, excess: Array) -> Array:
-    """Compute log(u), given excess = u - 1, by arithmetic that XLA can vectorise."""
+    """Compute log(u), given excess = u - 1."""
     bits = lax.bitcast_convert_type(u, jnp.int64)
     exponent = (bits - _SQRT_HALF_BITS) >> 52
     mantissa = lax.bitcast_convert_type(bits - (exponent << 52), jnp.float64)
-    f = lax.select(exponent == 0, excess, mantissa - 1)
-    s = f / (2 + f)
-    square = s * s
-    series: Any = 1 / 19
-    for odd in range(17, 0, -2):
-        series = series * square + 1 / odd
-    value = exponent.astype(jnp.float64) * np.log(2) + 2 * s * series
+    rest = _log1p_series(lax.select(exponent == 0, excess, mantissa - 1), _NEAR_ONE)
+    value = exponent.astype(jnp.float64) * np.log(2) + rest
     return jnp.where((u > 0) & (u < np.inf), value, jnp.where(u == 0, -np.inf, u * jnp.sqrt(u)))
 
 
-_log = jax.custom_jvp(jax.jit(lambda x: _log_series(x, x - 1), inline=True))
-_log.defjvps(lambda tangent, _, x: tangent / x)
-_log1p = jax.custom_jvp(jax.jit(lambda x: _log_series(1 + x, x), inline=True))
-_log1p.defjvps(lambda tangent, _, x: tangent / (1 + x))
+def _logarithm(compute: Callable[[Array], Array], offset: int) -> Callable[[Array], Array]:
+    """Give the exact derivative to a series for log(offset + x)."""
+    function = jax.custom_jvp(jax.jit(compute, inline=True))
+    function.defjvps(lambda tangent, _, x: tangent / (offset + x if offset else x))
+    return function
+
+
+_log = _logarithm(lambda x: _log_series(x, x - 1), 0)
+_log1p = _logarithm(lambda x: _log_series(1 + x, x), 1)
+_log1p_of_fraction = _logarithm(lambda x: _log1p_series(x, _UP_TO_TWO), 1)
 
 
 def _is_long(x: Array) -> bool:
@@ -66,3 +85,25 @@ def log(x: Array) -> Array:
 
 def log1p(x: Array) -> Array:
     return _log1p(x) if _is_long(x) else lax.log1p(x)
+
+
+def log1p_of_fraction(x: Array) -> Array:
+    """Compute log(1 + x) for x from 0 to 1."""
+    return _log1p_of_fraction(x) if x.dtype == jnp.float64 else lax.log1p(x)
+
+
+@jax.custom_jvp
+def logaddexp(x: Array, y: Array) -> Array:
+    gap = x - y
+    value = jnp.maximum(x, y) + log1p_of_fraction(jnp.exp(-jnp.abs(gap)))
+    return jnp.where(jnp.isnan(gap), x + y, value)
+
+
+def _share(x: Array, y: Array) -> Array:
+    """Return exp(x) / (exp(x) + exp(y)), which is a half where both are the same infinity."""
+    return lax.logistic(jnp.where(jnp.isinf(x) & (x == y), 0, x - y))
+
+
+logaddexp.defjvps(
+    lambda tangent, _, x, y: tangent * _share(x, y), lambda tangent, _, x, y: tangent * _share(y, x)
+)

@@ -93,6 +93,11 @@ class Graph:
         op = self.producer.get(var)
         return op if op is not None and op.name in names else None
 
+    def made_through(self, var: Var, name: str, *earlier: str) -> bool:
+        """Tell whether a variable comes from a chain of steps with these names, the last first."""
+        op = self.made_by(var, name)
+        return op is not None and (not earlier or self.made_through(op.inputs[0], *earlier))
+
     def emit(
         self, op: Op, kinds: Sequence[tuple[Sequence[int], Any]], *, fold: bool = True
     ) -> tuple[Var, ...]:

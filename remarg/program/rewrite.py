@@ -17,8 +17,8 @@ Inline = Callable[..., Var]
 _SHORT = 4  # sums over so few entries are written out, which lets XLA fuse them
 
 _LIBRARY: dict[str, Callable[..., Any]] = {
-    "logaddexp": jnp.logaddexp,
-    "_logaddexp": jnp.logaddexp,
+    "logaddexp": elementary.logaddexp,
+    "_logaddexp": elementary.logaddexp,
     "log_ndtr": special.log_ndtr,
     "logit": special.logit,
     "relu": jax.nn.relu,
@@ -80,6 +80,8 @@ class Rewriter:
             return graph.elementwise(name, _ONE_SIDED[name], x, bound)
         if name == "log" and (exp := graph.made_by(first, "exp")):
             return exp.inputs[0]
+        if name == "log1p" and graph.made_through(first, "exp", "neg", "abs"):
+            return graph.elementwise(name, elementary.log1p_of_fraction, first)
         if name in _LOGARITHMS and first in graph.varying:
             return graph.elementwise(name, _LOGARITHMS[name], first)
         if name == "gather" and last in graph.values and first in graph.varying:
