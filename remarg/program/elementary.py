@@ -1,7 +1,6 @@
 """Stand-ins for elementwise JAX functions that have a better derivative or run faster."""
 
 from collections.abc import Callable
-from functools import reduce
 
 import jax
 import jax.numpy as jnp
@@ -50,7 +49,10 @@ def _log1p_series(x: Array, coefficients: list[float]) -> Array:
     """Compute log(1 + x) for small x, by arithmetic that XLA can vectorise."""
     s = x / (2 + x)
     square = s * s
-    return s * reduce(lambda series, term: series * square + term, coefficients)
+    series: Array | float = coefficients[0]
+    for term in coefficients[1:]:
+        series = series * square + term
+    return s * series
 
 
 def _log_series(u: Array, excess: Array) -> Array:
@@ -94,14 +96,14 @@ def log1p_of_fraction(x: Array) -> Array:
 
 @jax.custom_jvp
 def logaddexp(x: Array, y: Array) -> Array:
-    gap = x - y
+    gap = jnp.subtract(x, y)
     value = jnp.maximum(x, y) + log1p_of_fraction(jnp.exp(-jnp.abs(gap)))
-    return jnp.where(jnp.isnan(gap), x + y, value)
+    return jnp.where(jnp.isnan(gap), jnp.add(x, y), value)
 
 
 def _share(x: Array, y: Array) -> Array:
     """Return exp(x) / (exp(x) + exp(y)), which is a half where both are the same infinity."""
-    return lax.logistic(jnp.where(jnp.isinf(x) & (x == y), 0, x - y))
+    return lax.logistic(jnp.where(jnp.isinf(x) & (x == y), 0, jnp.subtract(x, y)))
 
 
 logaddexp.defjvps(
