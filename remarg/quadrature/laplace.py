@@ -15,7 +15,7 @@ from scipy.linalg import helmert
 
 from remarg.program.pytree import record, static
 from remarg.program.steered import kernel
-from remarg.quadrature import bordered, curvature
+from remarg.quadrature import bordered, curvature, small
 from remarg.quadrature.bordered import Design
 from remarg.quadrature.climb import START, Local, climb
 from remarg.quadrature.fisher import with_gradient
@@ -39,6 +39,25 @@ def normal_points(dim: int, linear: bool) -> np.ndarray:
     count = 1 << max(12, (2 * dim).bit_length())
     points = qmc.MultivariateNormalQMC(np.zeros(dim), rng=0).random(count)
     return np.linalg.solve(np.linalg.cholesky(points.T @ points / count), points.T).T
+
+
+@record
+class _Simplex:
+    """Equally weighted points over which a quadratic has the same mean as under a Gaussian.
+
+    They give a Gaussian integral's exact gradient without any derivative of its Hessian.
+    """
+
+    centre: Array
+    root: Array
+
+    @property
+    def count(self) -> int:
+        return len(self.centre) + 1
+
+    def node(self, k: Array) -> tuple[Array, float]:
+        corners = jnp.asarray(np.sqrt(self.count) * helmert(self.count).T)
+        return self.centre + small.times(self.root, corners[k][:, None]), 1 / self.count
 
 
 @record
@@ -122,18 +141,11 @@ class Joint(Stage):
     def integrate(self, task: Task) -> Integral:
         if not self.gaussian or self.design is not None:
             return self._integral(task, *self._place(task))
-        # A quadratic's mean over a simplex is its mean under the Gaussian, so these points give
-        # the exact gradient without any derivative of the Hessian.
-        mode, shape, found = self._place(lax.stop_gradient(task))
-        corners = np.sqrt(self.dim + 1) * helmert(self.dim + 1).T
-
-        @jax.checkpoint
-        def add(total: Array, z: Array) -> tuple[Array, None]:
-            return total + task.log_density(mode + shape.colour(z[:, None])), None
-
-        mean = lax.scan(add, jnp.zeros(self.size), corners)[0] / len(corners)
-        value = mean + shape.log_volume + self.dim * (0.5 + _HALF_LOG_TAU)
-        return Integral(value, jnp.where(found, 0, jnp.inf), mode)
+        frozen = lax.stop_gradient(task)
+        mode, shape, found = self._place(frozen)
+        result, grid = self._integral(frozen, mode, shape, found), _Simplex(mode, shape.root)
+        level = jnp.broadcast_to(result.value, (grid.count, self.size))
+        return result._replace(value=with_gradient(task, grid, result.value, mode, level))
 
     def _integral(self, task: Task, mode: Any, shape: Any, found: Array) -> Integral:
         value = self._value(task, mode, shape)
