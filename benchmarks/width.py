@@ -49,7 +49,7 @@ def _calls(design):
     }
     seconds |= {name: timed(call)[0] for name, call in calls.items()}
     mcmc = MCMC(
-        NUTS(marginal, 0.1 * design.rows**-0.5, max_tree_depth=2),
+        NUTS(marginal, step_size=0.1 * design.rows**-0.5, max_tree_depth=2),
         num_warmup=0,
         num_samples=100,
         progress_bar=False,
@@ -59,6 +59,7 @@ def _calls(design):
         init_params={"beta": fit.params["beta"], "sd": np.log(fit.params["sd"])},
         **data,
     )
+    jax.block_until_ready(mcmc.get_samples())
     seconds["to_arviz, 100 draws"] = timed(remarg.to_arviz, lik, mcmc)[0]
     return seconds | {"s": sum(seconds.values())}
 
