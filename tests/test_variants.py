@@ -50,6 +50,13 @@ def test_compare_and_check_give_every_variant(name):
     assert_close(check.subjects["prior mass"].to_numpy(), np.ones(N))
 
 
+def test_compare_gives_the_columns_that_are_named():
+    lik, names = kind("scalar").lik, ["expected_log", "marginal"]
+    assert lik.compare(PARAMS, columns=names).equals(lik.compare(PARAMS)[names])
+    with pytest.raises(remarg.StructureError, match=r"'plugin'.*plug_in"):
+        lik.compare(PARAMS, columns="plugin")
+
+
 def test_a_plug_in_is_the_conditional_value_at_its_point():
     case = kind("discrete")
     points = {

@@ -119,8 +119,10 @@ class Likelihood:
         summaries = ("mean", "sd", "mode", "probs")
         return {name: Effect(*(joined(name, s) for s in summaries)) for name in found[0]}
 
-    def compare(self, params: Values = None, effects: Values = None) -> pd.DataFrame:
-        """Tabulate every variant, per subject and in total.
+    def compare(
+        self, params: Values = None, effects: Values = None, *, columns: Sequence[str] = ()
+    ) -> pd.DataFrame:
+        """Tabulate every variant, or those named in `columns`, per subject and in total.
 
         ``complete`` is at the given effects, or else at their posterior modes. A variant that is
         undefined for the model is NaN, and a note below the table says why.
@@ -141,11 +143,14 @@ class Likelihood:
             "expected_log": lambda: self.expected_log(params),
             "shared": lambda: self.shared(params),
         }
-        multipliers, columns, notes = self.parts.subjects.multipliers, {}, []
-        for name, compute in variant.items():
-            column = columns[name] = np.full(len(multipliers) + 1, np.nan)
+        names = [columns] if isinstance(columns, str) else list(columns) or list(variant)
+        if unknown := [name for name in names if name not in variant]:
+            raise StructureError(f"`columns` has {unknown}, but the variants are {list(variant)}.")
+        multipliers, table, notes = self.parts.subjects.multipliers, {}, []
+        for name in names:
+            column = table[name] = np.full(len(multipliers) + 1, np.nan)
             try:
-                values = compute()
+                values = variant[name]()
             except RemargError as error:
                 if name == "complete":
                     raise
@@ -157,7 +162,7 @@ class Likelihood:
                 total = multipliers @ np.where(multipliers > 0, values, 0) + loose
                 column[:] = np.append(values, self.parts.add_up(total))
         index = pd.Index([*self.subjects, "total"], name=self.subjects.name)
-        return Table(columns, index=index).noted(notes)
+        return Table(table, index=index).noted(notes)
 
     def check(self, params: Values = None) -> check.Check:
         """Report on the model's assumptions and on each subject's integration error."""

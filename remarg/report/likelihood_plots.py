@@ -74,7 +74,9 @@ def plot_variants(
     moved, totals, values = np.array(point[site], float), [], np.sort(values)
     for value in values:
         moved.flat[at] = value
-        totals.append(lik.compare({**point, site: moved})[list(variants)].iloc[-1])
+        totals.append(
+            lik.compare({**point, site: moved}, columns=variants).iloc[-1][list(variants)]
+        )
     ax = drawing.axes(ax, parameter, "log likelihood")
     for name, curve in zip(variants, np.transpose(totals), strict=True):
         if np.isfinite(curve).any():
