@@ -274,7 +274,12 @@ class Target:
             )
         if extreme:
             effort = average.quickest([self.inputs(params) for params in (typical, *extreme)])
-        return lambda params: self.gapped(average.once(self.inputs(params), effort)[term, 1])
+
+        def at(params: Params) -> np.ndarray:
+            found = means if params is typical else average.once(self.inputs(params), effort)
+            return self.gapped(found[term, 1])
+
+        return at
 
     def gapped(self, values: np.ndarray) -> np.ndarray:
         """Put NaN in the masked rows that lack a covariate."""
