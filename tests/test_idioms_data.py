@@ -54,6 +54,31 @@ def test_route_of_the_data(route):
     assert_close(lik.marginal(), random_intercept())
 
 
+@pytest.mark.parametrize("library", [pd, pl])
+def test_a_table_may_be_a_design_matrix_whose_columns_are_found_by_name(library):
+    def regression(g, design, y=None):
+        model(g, design @ sample("beta", dist.Normal().expand([2])), y)
+
+    design, params = library.DataFrame({"x": X, "high": X > 0}), {"beta": [1.0, 0.0]}
+    lik = remarg.marginalize(regression, "b").bind(G, design, Y)
+    assert_close(lik.marginal(params), random_intercept())
+
+    def average(design):
+        return remarg.predict(lik, "y", {"design": design}, params=params, population=True)
+
+    assert_close(average(design[["high", "x"]])["estimate"].to_numpy(), np.exp(X + SIGMA**2 / 2))
+    with pytest.raises(remarg.StructureError, match=r"lacks the columns \['high'\]"):
+        average(design[["x"]])
+
+
+def test_numpy_on_a_sampled_value_is_refused_with_the_remedy():
+    def in_numpy():
+        model(G, np.exp(sample("a", dist.Normal())), Y)
+
+    with pytest.raises(remarg.StructureError, match=r"sampled value: use jax\.numpy"):
+        remarg.marginalize(in_numpy, "b").bind()
+
+
 def test_new_data_of_the_same_shape_get_their_own_subjects():
     marginal = remarg.marginalize(model, "b")
     first, second = marginal.bind(G, X, Y), marginal.bind(G[::-1], X, Y)

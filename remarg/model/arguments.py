@@ -41,16 +41,24 @@ def as_array(value: Any) -> Any:
     return widen(array)
 
 
-def plain(value: Any) -> Any:
-    """Replace the numeric columns in a model's arguments, at any depth, by wide arrays."""
+def is_table(value: Any) -> bool:
+    return hasattr(value, "to_numpy") and hasattr(value, "columns")
+
+
+def plain(value: Any, matrices: bool = False) -> Any:
+    """Replace the numeric columns in a model's arguments, at any depth, by wide arrays.
+
+    With `matrices`, replace the numeric tables too.
+    """
     if type(value) in (list, tuple):
-        return type(value)(map(plain, value))
+        return type(value)(plain(item, matrices) for item in value)
     if type(value) is dict:
-        return {key: plain(item) for key, item in value.items()}
+        return {key: plain(item, matrices) for key, item in value.items()}
     if isinstance(value, np.ndarray | jax.Array):
         return as_array(value) if np.ma.isMaskedArray(value) else widen(value)
     is_column = hasattr(value, "to_numpy") and hasattr(value, "dtype")
-    if is_column and (array := as_array(value)).dtype.kind in "bif":
+    wanted = is_column or (matrices and is_table(value))
+    if wanted and (array := as_array(value)).dtype.kind in "bif":
         return array
     return value
 

@@ -19,13 +19,13 @@ from remarg.program.steered import require_float64
 from remarg.structure.units import Term
 
 _REPARAMETERISED = ("_decentered", "_base", "_normal", "_unwrapped")
-_NEEDS_VALUES = (
+_ON_TRACERS = (
     jax.errors.ConcretizationTypeError,
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
     jax.errors.NonConcreteBooleanIndexError,
-    TypeError,
 )
+_NEEDS_VALUES = (*_ON_TRACERS, TypeError)
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,13 @@ class Call:
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     eager: bool = False  # whether the model reads the values of `jnp` results
+    matrices: bool = False  # whether it computes with a table as a whole, as in `X @ beta`
 
     def __call__(self) -> Any:
+        given = (self.args, dict(self.kwargs))
+        args, kwargs = arguments.plain(given, matrices=True) if self.matrices else given
         with jax.ensure_compile_time_eval() if self.eager else nullcontext():
-            return self.model(*self.args, **self.kwargs)
+            return self.model(*args, **kwargs)
 
     def changed(self, changes: Mapping[str, Any] | None) -> "Call":
         """Replace some arguments by name. A number stands for a whole column of it."""
@@ -57,6 +60,10 @@ class Call:
             old: Any = positional.get(name, kwargs.get(name))
             if np.isscalar(value) and getattr(old, "shape", None):
                 value = np.full(np.shape(old), value)
+            elif self.matrices and arguments.is_table(old) and arguments.is_table(value):
+                if missing := [column for column in old.columns if column not in value.columns]:
+                    raise StructureError(f"The new table {name!r} lacks the columns {missing}.")
+                value = value[list(old.columns)]
             if name in positional:
                 args[list(positional).index(name)] = value
             else:
@@ -129,24 +136,41 @@ def _record(call: Call, choices: Choices) -> tuple[Call, Any, Recorder]:
     return call, jax.make_jaxpr(run)(np.zeros(())), recorders[0]
 
 
-def _run(given: Call, choices: Choices) -> tuple[Call, Any, Recorder]:
+def _attempt(given: Call, choices: Choices) -> tuple[Call, Any, Recorder]:
     """Trace on plain arrays; a model may instead need its columns, or jnp results, as they are."""
-    call = Call(given.model, arguments.plain(given.args), arguments.plain(dict(given.kwargs)))
+    args, kwargs = arguments.plain((given.args, dict(given.kwargs)))
+    call = Call(given.model, args, kwargs, matrices=given.matrices)
     try:
+        return _record(call, choices)
+    except _NEEDS_VALUES:
+        return _record(replace(call, eager=True), choices)
+    except AttributeError:
+        return _record(replace(given, eager=True), choices)
+
+
+def _run(given: Call, choices: Choices) -> tuple[Call, Any, Recorder]:
+    """Trace with the tables as they are or else as matrices, or say why neither runs."""
+    data, errors = (given.args, dict(given.kwargs)), []
+    has_table = any(map(arguments.is_table, jax.tree.leaves(data)))
+    for matrices in (False, True)[: 1 + has_table]:
         try:
-            return _record(call, choices)
-        except _NEEDS_VALUES:
-            return _record(replace(call, eager=True), choices)
-        except AttributeError:
-            return _record(replace(given, eager=True), choices)
-    except RemargError:
-        raise
-    except Exception as error:
-        if arguments.has_empty((call.args, call.kwargs)):
-            raise StructureError("The data are empty: an argument has no rows.") from error
-        raise StructureError(
-            f"The model does not run on these data: {type(error).__name__}: {error}"
-        ) from error
+            return _attempt(replace(given, matrices=matrices), choices)
+        except RemargError:
+            raise
+        except Exception as error:
+            errors.append(error)
+    if arguments.has_empty(data):
+        raise StructureError("The data are empty: an argument has no rows.") from errors[0]
+    raise StructureError(f"The model does not run on these data: {_why(errors[0])}") from errors[0]
+
+
+def _why(error: Exception) -> str:
+    if not isinstance(error, _ON_TRACERS):
+        return f"{type(error).__name__}: {error}"
+    return (
+        f"{str(error).splitlines()[0].rstrip('.')}. numpy, pandas, `if` and `int` cannot take a "
+        "sampled value: use jax.numpy on arrays, and jnp.where to choose."
+    )
 
 
 def unknown_site(name: str, known: Iterable[str], role: str = "site") -> StructureError:
