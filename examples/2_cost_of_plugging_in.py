@@ -31,7 +31,7 @@ def model(subject, x, y=None):
     numpyro.sample("y", dist.Bernoulli(logits=alpha + beta * x + u[subject]), obs=y)
 
 
-ALPHA, BETA, SIGMAS, REPLICATES = -0.5, 1.0, [0.5, 1.0, 2.0, 3.0], 50
+ALPHA, BETA, SIGMAS, REPLICATES = -0.5, 1.0, [0.5, 1.0, 2.0, 3.0], 30
 subject, x = np.repeat(np.arange(150), 4), np.tile([0, 1], 300)
 marginal = remarg.marginalize(model, "u")
 design = marginal.bind(subject, x, y=np.zeros_like(x))  # simulation takes only the shape of y
@@ -56,7 +56,7 @@ print(remarg.compare_fits(lik, effects={"u": drawn["u"]}))
 # ## Many simulated data sets
 #
 # For each `sigma`, we record every estimate of `beta` and whether its 95% interval holds the truth.
-# New data of the same shape compile nothing, so the 600 fits are quick.
+# New data of the same shape compile nothing, so the 360 fits are quick.
 
 # %%
 records = []
@@ -85,8 +85,9 @@ print(results.to_string(float_format="{:.3f}".format, sparsify=False))
 
 # %% [markdown]
 # The marginal fit stays close to unbiased, and its intervals cover about as often as they claim;
-# with 50 replicates, a coverage of 95% is measured to about 3 points either way. Its small bias
-# at `sigma` = 0.5 is the luck of these data sets: the fit that knows the effects has it too.
+# with 30 replicates, a coverage of 95% is measured to about 4 points either way. Its small bias
+# at `sigma` = 0.5 and low coverage at 3 are the luck of these data sets: the fit that knows the
+# effects has them too.
 #
 # The plug-in estimate shrinks towards zero as `sigma` grows. At `sigma` = 3 half of the effect is
 # gone, and few of its intervals hold the truth. More data would only narrow them about the wrong
