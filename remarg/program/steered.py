@@ -183,6 +183,9 @@ class _Plan:
         if name in ("while", "scan") and any(map(_is_marked, _equations(eqn))):
             loop = self._while(eqn.params) if name == "while" else self._scan(eqn.params)
             self._steps.append((loop, inputs, outputs))
+        elif name == "cond":
+            branches = [_Plan(branch, self._device) for branch in eqn.params["branches"]]
+            self._steps.append((lambda i, *a: branches[int(i)](*a), inputs, outputs))
         else:
             compiled = _compile(_Keyed(eqn, used, self._device))
             self._steps.append(

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from remarg.program.pytree import record, static
-from remarg.quadrature import curvature, small
+from remarg.quadrature import blocks, curvature, small
 from remarg.quadrature.climb import START, Local, climb
 from remarg.quadrature.curvature import Curvature
 from remarg.quadrature.product import HERMITE_SIZES, Product, hermite_rows
@@ -73,6 +73,7 @@ class _Attempt(NamedTuple):
     value: Array
     error: Array
     moments: Array
+    heights: Array
 
 
 @record
@@ -106,9 +107,9 @@ class Quadrature(Continuous):
             value, heights = result.value, result.heights
             error = jnp.where(value < jnp.inf, result.error, jnp.inf)
         else:
-            (grid, value, error), heights = self._refine(task, found, grid), None
+            grid, value, error, heights = self._refine(task, found, grid)
         value = jnp.where(peak.height > -jnp.inf, value, -jnp.inf)
-        return Summed(grid, value, error, peak.centre, peak.shape.log_volume, heights)
+        return Summed(grid, value, error, peak.centre, heights, peak.shape.log_volume)
 
     def _first(self, task: Task, found: Survey, grid: Product, alive: Array) -> tuple[Any, ...]:
         """Choose the first rule, and the least lattice that resolves every known peak."""
@@ -126,7 +127,7 @@ class Quadrature(Continuous):
         size = pick(effort.verify, jnp.where(lattice, least, hermite), effort.nodes)
         return lattice, size, least, resolved <= self._most
 
-    def _refine(self, task: Task, found: Survey, base: Product) -> tuple[Product, Array, Array]:
+    def _refine(self, task: Task, found: Survey, base: Product) -> tuple[Any, ...]:
         alive = jnp.isfinite(found.peak.height)
         target = task.tol + rounding(found.peak.height)
         lattice, size, least, resolvable = self._first(task, found, base, alive)
@@ -170,13 +171,15 @@ class Quadrature(Continuous):
                 result.value,
                 jnp.where(alive, error + result.error, 0),
                 moments,
+                result.heights,
             )
 
         zeros = jnp.zeros(self.size)
         unknown = jnp.full((1 + 2 * self.dim, self.size), jnp.inf)
-        state = _Attempt(jnp.array(True), lattice, size, base.ends, zeros, zeros, unknown)
+        heights = blocks.blank(task, replace(base, size=size))
+        state = _Attempt(jnp.array(True), lattice, size, base.ends, zeros, zeros, unknown, heights)
         state = lax.while_loop(lambda state: state.going, attempt, state)
-        return grid_of(state), state.value, state.error
+        return grid_of(state), state.value, state.error, state.heights
 
     def shift(self, grid: Product, luck: Array) -> Product:
         return replace(grid, ends=grid.ends + (luck - 0.5) * grid.step)

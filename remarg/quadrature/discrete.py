@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from remarg.program.pytree import record, static
-from remarg.quadrature import small
+from remarg.quadrature import blocks, small
 from remarg.quadrature.sweep import Summed, SumStage, sweep
 from remarg.quadrature.task import Integrand, Task
 
@@ -52,7 +52,7 @@ class Finite(SumStage):
         grid = Box(np.array(self.states), self.size)
         result = sweep(task, grid)
         error = jnp.where(result.broken, jnp.inf, result.error)
-        return Summed(grid, result.value, error, result.kept, heights=result.heights)
+        return Summed(grid, result.value, error, result.kept, result.heights)
 
     def mode(self, task: Task, peaked: Integrand) -> Array:
         return self.adapt(task).anchor
@@ -72,9 +72,10 @@ class Count(Finite):
             sizes = jnp.where(short, 2 * grid.sizes, grid.sizes)
             error = jnp.where(result.broken, jnp.inf, result.error + small.total(tail))
             going = jnp.any(short) & (jnp.prod(sizes) <= self.budget)
-            return going, sizes, Summed(grid, result.value, error, result.kept, jnp.zeros(()))
+            return going, sizes, Summed(grid, result.value, error, result.kept, result.heights)
 
         sizes, zeros = jnp.array(self.states), jnp.zeros(self.size)
         anchor = jnp.zeros((self.dim, self.size), int)
-        blank = Summed(Box(sizes, self.size), zeros, zeros, anchor, jnp.zeros(()))
+        box = Box(sizes, self.size)
+        blank = Summed(box, zeros, zeros, anchor, blocks.blank(task, box))
         return lax.while_loop(lambda state: state[0], double, (jnp.array(True), sizes, blank))[2]

@@ -1,6 +1,5 @@
 """The gradient of a log sum over nodes, by Fisher's identity: the mean of the nodes' gradients."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -8,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
+from remarg.quadrature import blocks
 from remarg.quadrature.task import Task
 
 NEGLIGIBLE = 1e-14  # a node with less of its unit's weight may be left out of a gradient
@@ -23,7 +23,7 @@ def with_gradient(task: Task, grid: Any, value: Array, anchor: Any, heights: Any
     anchor
         A point at which each unit's integrand is well behaved.
     heights
-        The log integrand at each node, or None to compute it again.
+        The log integrand at the nodes of the last block. If there are more, all are computed again.
     """
     return value
 
@@ -35,75 +35,20 @@ def _remember(*arguments: Any) -> tuple[Array, Any]:
     return value, (task, grid, value, anchor, heights, wanted)
 
 
-@dataclass(frozen=True)
-class _Nodes:
-    """The nodes' weighted gradients with respect to the `live` leaves of a task and its grid.
+def _weigh(
+    points: Array, weights: Array, heights: Array, value: Array, anchor: Array, cotangent: Array
+) -> tuple[Array, Array]:
+    """Return where to differentiate, and the nodes' cotangents.
 
-    Zero times an overflow is NaN, so a unit that has no weight at a node may have to be moved to
-    its anchor there.
+    Zero times an overflow is NaN, so a unit that has no weight at a node is moved to its anchor.
     """
-
-    task: Task
-    grid: Any
-    value: Array
-    anchor: Any
-    cotangent: Array
-    live: Leaves
-
-    def _share(self, k: Array, height: Array) -> Array:
-        weight = self.grid.node(k)[1] * jnp.exp(height - self.value)
-        return jnp.where((weight > NEGLIGIBLE) & (weight < jnp.inf), weight, 0)
-
-    def _linearised(self, k: Array, moved: Array) -> tuple[Array, Any]:
-        leaves, tree = jax.tree.flatten((self.task, self.grid))
-
-        def height(live: Leaves) -> Array:
-            task, grid = jax.tree.unflatten(tree, [live.get(i, a) for i, a in enumerate(leaves)])
-            return task.log_density(jnp.where(moved, self.anchor, grid.node(k)[0]))
-
-        return jax.vjp(height, self.live)
-
-    def _weighted(self, share: Array) -> Array:
-        return jnp.where(share == 0, 0, share * self.cotangent)
-
-    def _count(self) -> Array:
-        return jnp.where(jnp.any(self.cotangent != 0), self.grid.count, 0).astype(int)
-
-    def total_given(self, heights: Array) -> Leaves:
-        def add(k: Array, total: Leaves) -> Leaves:
-            share = self._share(k, heights[k])
-            (part,) = self._linearised(k, share == 0)[1](self._weighted(share))
-            return jax.tree.map(jnp.add, total, part)
-
-        return lax.fori_loop(0, self._count(), add, jax.tree.map(jnp.zeros_like, self.live))
-
-    def total(self) -> Leaves:
-        """Sum with no unit moved. If that fails, visit each node twice, first to find the idle."""
-        zeros, count = jax.tree.map(jnp.zeros_like, self.live), self._count()
-
-        def attempt(outer: tuple[Array, Leaves]) -> tuple[Array, Leaves]:
-            careful = outer[0]
-
-            def add(step: Array, state: tuple[Array, Leaves]) -> tuple[Array, Leaves]:
-                (moved, total), k, scouting = state, step >> careful, (careful & ~step) > 0
-                height, pull = self._linearised(k, moved)
-                share = jnp.where(moved, 0, self._share(k, height))
-                (part,) = pull(self._weighted(share))
-                total = jax.tree.map(lambda a, b: jnp.where(scouting, a, a + b), total, part)
-                return (share == 0) & scouting, total
-
-            start = (jnp.zeros(self.value.shape, bool), zeros)
-            return careful + 1, lax.fori_loop(0, count << careful, add, start)[1]
-
-        def unfinished(outer: tuple[Array, Leaves]) -> Array:
-            finite = jnp.isfinite(sum(jnp.sum(leaf) for leaf in outer[1].values()))
-            return (outer[0] == 0) | ((outer[0] == 1) & ~finite)
-
-        return lax.while_loop(unfinished, attempt, (jnp.zeros((), int), zeros))[1]
+    share = weights * jnp.exp(heights - value)
+    counts = (share > NEGLIGIBLE) & (share < jnp.inf)
+    return jnp.where(counts[:, None], points, anchor), jnp.where(counts, share * cotangent, 0)
 
 
 def _pull_back(remembered: Any, cotangent: Any) -> tuple[Any, ...]:
-    task, grid, value, anchor, heights, wanted = remembered
+    task, grid, value, anchor, last, wanted = remembered
     leaves, tree = jax.tree.flatten((task, grid))
     live = {
         i: leaf
@@ -112,8 +57,31 @@ def _pull_back(remembered: Any, cotangent: Any) -> tuple[Any, ...]:
     }
     if isinstance(cotangent, SymbolicZero) or not live:
         return None, None, None, None, None
-    nodes = _Nodes(task, grid, value, anchor, cotangent, live)
-    total = nodes.total() if heights is None else nodes.total_given(heights)
+    whole, moving = grid.count <= len(last), max(live) >= len(jax.tree.leaves(task))
+
+    def height(live: Leaves, x: Array, number: Array) -> Array:
+        task, grid = jax.tree.unflatten(tree, [live.get(i, a) for i, a in enumerate(leaves)])
+        if moving:
+            node = grid.node(number)[0]
+            x = x + (node - lax.stop_gradient(node))
+        return task.log_density(x)
+
+    def add(numbers: Array, count: Array, total: Leaves) -> Leaves:
+        (points, weights), heights = blocks.place(task, grid, numbers), last
+        if whole is not True:
+            heights = lax.cond(whole, lambda: last, lambda: blocks.evaluate(task, points, count)[0])
+        weigh = blocks.bookkeeping(task, grid, _weigh)
+        tables = (*weigh(points, weights, heights, value, anchor, cotangent), numbers)
+
+        def visit(i: Array, total: Leaves) -> Leaves:
+            x, share, number = (blocks.row(table, i) for table in tables)
+            (part,) = jax.vjp(lambda live: height(live, x, number), live)[1](share)
+            return jax.tree.map(jnp.add, total, part)
+
+        return task.heavy(lambda total: lax.fori_loop(0, count, visit, total))(total)
+
+    count = jnp.where(jnp.any(cotangent != 0), grid.count, 0).astype(int)
+    total = blocks.fold(count, len(last), add, jax.tree.map(jnp.zeros_like, live))
     return *jax.tree.unflatten(tree, [total.get(i) for i in range(len(leaves))]), None, None, None
 
 

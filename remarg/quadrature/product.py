@@ -6,13 +6,12 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from scipy.special import roots_hermitenorm
 
 from remarg.program.pytree import record, static
 from remarg.quadrature import small
 from remarg.quadrature.discrete import digits
-from remarg.quadrature.task import pick
 
 HERMITE_SIZES = (3, 5, 7, 9, 13, 19, 27)
 # Just short of the lattice's highest frequency, where an error cannot hide in its phase.
@@ -74,15 +73,25 @@ class Product:
 
     def node(self, k: Array) -> tuple[Array, Array]:
         index = self._digits(k)[:, None]
-        z, weight = (None, None) if self.table is None else self._tabled(index)
-        if self.ends is not None:
-            step = self.step
+
+        def placed(z: Array, weight: Array) -> tuple[Array, Array]:
+            weight = small.fold(jnp.multiply, weight)
+            if self.ends is not None:
+                weight = jnp.broadcast_to(weight, self.centre.shape[1:])
+            return self.centre + small.times(self.root, z), weight
+
+        def on_lattice() -> tuple[Array, Array]:
+            step, half = self.step, self.stretch / 2
             grown = jnp.exp(self.ends[0] + step * index)
-            flag = True if self.lattice is None else self.lattice
-            z = pick(flag, self.stretch * (grown - 1 / grown) / 2, z)
-            weight = pick(flag, self.stretch * step * (grown + 1 / grown) / 2, weight)
-        assert z is not None and weight is not None
-        return self.centre + small.times(self.root, z), small.fold(jnp.multiply, weight)
+            shrunk = 1 / (grown + 1e-300)  # XLA would turn 1 / exp into a second exp
+            return placed(half * (grown - shrunk), half * step * (grown + shrunk))
+
+        def from_table() -> tuple[Array, Array]:
+            return placed(*self._tabled(index))
+
+        if self.ends is None or self.table is None:
+            return from_table() if self.ends is None else on_lattice()
+        return lax.cond(self.lattice, on_lattice, from_table)
 
     def signature(self, k: Array) -> Array:
         if not self.checked:

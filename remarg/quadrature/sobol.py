@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.scipy.special import ndtri
 
 from remarg.program.pytree import record
-from remarg.quadrature import small
+from remarg.quadrature import blocks, small
 from remarg.quadrature.continuous import Continuous
 from remarg.quadrature.sweep import Summed, sweep
 from remarg.quadrature.task import Task, pick, rounding
@@ -66,29 +66,31 @@ class Sobol(Continuous):
     def adapt(self, task: Task) -> Summed:
         effort, found = task.effort, self.survey(task, False)
         peak = found.peak
+        placement = (peak.centre, peak.shape.root)
         target = task.tol + rounding(peak.height)
         alive, single = jnp.isfinite(peak.height), found.far == 0
 
         def attempt(state: tuple[Any, ...]) -> tuple[Any, ...]:
             count = state[1]
-            result = sweep(task, Scatter(peak.centre, peak.shape.root, count))
+            result = sweep(task, Scatter(*placement, count))
             spread = jnp.std(result.signature, axis=0, ddof=1) * np.sqrt(_REPLICATES)
             error = pick(effort.verify, jnp.where(single, _STANDARD_ERRORS * spread, jnp.inf), 0.0)
             worst = jnp.max(jnp.where(alive & single, error / target, 0))
             going = (worst > 1) & (count < self.budget)
             more = jnp.minimum(count * jnp.where(worst > 2, 4, 2), self.budget)
             error = jnp.where(alive, error + result.error, 0)
-            return going, jnp.where(going, more, count), result.value, error
+            return going, jnp.where(going, more, count), result.value, error, result.heights
 
         asked = jnp.maximum(
             jnp.asarray(effort.nodes, float) ** 3 * 3, pick(effort.verify, 2048, 64)
         )
         count = jnp.minimum(1 << jnp.round(jnp.log2(asked)).astype(int), self.budget)
-        state = (jnp.array(True), count, jnp.zeros(self.size), jnp.zeros(self.size))
-        _, count, value, error = lax.while_loop(lambda state: state[0], attempt, state)
-        grid = Scatter(peak.centre, peak.shape.root, count)
+        zeros, heights = jnp.zeros(self.size), blocks.blank(task, Scatter(*placement, count))
+        state = (jnp.array(True), count, zeros, zeros, heights)
+        _, count, value, error, heights = lax.while_loop(lambda state: state[0], attempt, state)
+        grid = Scatter(*placement, count)
         value = jnp.where(alive, value, -jnp.inf)
-        return Summed(grid, value, error, peak.centre, peak.shape.log_volume)
+        return Summed(grid, value, error, peak.centre, heights, peak.shape.log_volume)
 
     def shift(self, grid: Scatter, luck: Array) -> Scatter:
         # Random signs keep the units from sharing their candidate points.

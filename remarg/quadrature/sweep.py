@@ -1,4 +1,4 @@
-"""Loops over nodes: the sum, and means under it. Memory holds one node's rows at a time."""
+"""Loops over nodes: the sum, and means under it."""
 
 from typing import Any, NamedTuple, Protocol
 
@@ -8,24 +8,12 @@ import numpy as np
 from jax import Array, lax
 
 from remarg.program.pytree import record
+from remarg.quadrature import blocks, small
+from remarg.quadrature.blocks import Grid
 from remarg.quadrature.fisher import NEGLIGIBLE, with_gradient
 from remarg.quadrature.task import Integral, Stage, Task
 
-_MOST_HEIGHTS = 2**24
 _GOLDEN = 0.6180339887498949
-
-
-class Grid(Protocol):
-    """A rule's nodes, numbered from zero."""
-
-    @property
-    def count(self) -> Any: ...
-
-    def node(self, k: Array) -> tuple[Any, Array]:
-        """Return every unit's k-th point, and its weight."""
-
-    def signature(self, k: Array) -> Array:
-        """Return numbers whose weighted means over the nodes tell the rule's error."""
 
 
 class Sum(NamedTuple):
@@ -34,7 +22,7 @@ class Sum(NamedTuple):
     Attributes
     ----------
     heights
-        The log integrand by node and unit, if the nodes are few and their number is fixed.
+        Those of the last block.
     """
 
     value: Array
@@ -42,7 +30,60 @@ class Sum(NamedTuple):
     signature: Array
     kept: Any
     broken: Array
-    heights: Array | None
+    heights: Array
+
+
+class _Tally(NamedTuple):
+    """Sums so far, in units of exp(top)."""
+
+    top: Array
+    mass: Array
+    error: Array
+    signature: Array
+    kept: Array
+    broken: Array
+    luck: Array | None
+
+
+def _kept(tally: _Tally, points: Array, scores: Array, old: Array) -> Array:
+    """Return each unit's first point with the highest score, if that is above the old one's."""
+    numbers, best = np.arange(len(points))[:, None], jnp.max(scores, axis=0)
+    first = jnp.min(jnp.where(scores == best, numbers, len(points)), axis=0)
+    found = jnp.sum(jnp.where((numbers == first)[:, None], points, 0), axis=0)
+    return jnp.where(best > old, found, tally.kept)
+
+
+def _drawn(tally: _Tally, points: Array, weights: Array, mass: Array) -> tuple[Array, Any]:
+    """Let each node in turn replace the one kept, by its share of the mass so far."""
+
+    def offer(state: Any, node: tuple[Array, Array]) -> tuple[Any, None]:
+        (kept, luck, mass), (x, weight) = state, node
+        chance = weight / (mass + weight + 1e-300)
+        keep = luck < chance
+        # What is left of a uniform number after a comparison is uniform again.
+        luck = (jnp.where(keep, luck / chance, (luck - chance) / (1 - chance)) + _GOLDEN) % 1
+        return (jnp.where(keep, x, kept), luck, mass + weight), None
+
+    return lax.scan(offer, (tally.kept, tally.luck, mass), (points, weights))[0][:2]
+
+
+def _add(
+    tally: _Tally, points: Array, weights: Array, marks: Array, heights: Array, errors: Array | None
+) -> _Tally:
+    usable = heights < jnp.inf
+    heights = jnp.where(usable, heights, -jnp.inf)
+    top = jnp.maximum(tally.top, small.largest(heights))
+    shrink, weights = jnp.exp(tally.top - top), weights * jnp.exp(heights - top)
+    mass, error = tally.mass * shrink, tally.error
+    if errors is not None:
+        error = error * shrink + small.total(weights * jnp.minimum(errors, 1e3))
+    if tally.luck is None:
+        kept, luck = _kept(tally, points, heights, tally.top), None
+    else:
+        kept, luck = _drawn(tally, points, weights, mass)
+    signature = tally.signature * shrink + marks.T @ weights
+    broken = tally.broken | ~jnp.all(usable, axis=0)
+    return _Tally(top, mass + small.total(weights), error, signature, kept, broken, luck)
 
 
 def sweep(task: Task, grid: Grid, lottery: Array | None = None) -> Sum:
@@ -51,38 +92,17 @@ def sweep(task: Task, grid: Grid, lottery: Array | None = None) -> Sum:
     The node kept is the highest, or, given a uniform number per unit, one drawn by weight.
     """
 
-    def add(k: Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
-        top, mass, error, signature, kept, broken, heights, luck = state
-        x, weight = grid.node(k)
-        value, inner_error, _ = task(x)
-        usable = value < jnp.inf
-        gap = jnp.where(usable, value - top, -jnp.inf)
-        higher, ratio = gap > 0, jnp.exp(-jnp.abs(gap))
-        shrink, weight = jnp.where(higher, ratio, 1), weight * jnp.where(higher, 1, ratio)
-        mass = mass * shrink + weight
-        keep = higher
-        if luck is not None:
-            # What is left of a uniform number after a comparison is uniform again.
-            chance = weight / (mass + 1e-300)
-            keep = luck < chance
-            luck = (jnp.where(keep, luck / chance, (luck - chance) / (1 - chance)) + _GOLDEN) % 1
-        if not task.innermost:
-            error = error * shrink + weight * jnp.minimum(inner_error, 1e3)
-        signature = signature * shrink + grid.signature(k)[:, None] * weight
-        top = jnp.where(higher, value, top)
-        if heights is not None:
-            heights = lax.dynamic_update_index_in_dim(heights, value, k, 0)
-        kept, broken = jnp.where(keep, x, kept), broken | ~usable
-        return top, mass, error, signature, kept, broken, heights, luck
+    def add(numbers: Array, count: Array, state: tuple[_Tally, Array]) -> tuple[_Tally, Array]:
+        points, weights = blocks.place(task, grid, numbers)
+        heights, errors = blocks.evaluate(task, points, count)
+        found = (points, weights, jax.vmap(grid.signature)(numbers), heights, errors)
+        return blocks.bookkeeping(task, grid, _add)(state[0], *found), heights
 
-    first, zeros = jnp.zeros((), int), jnp.zeros(task.stage.size)
+    first, zeros, blank = jnp.zeros((), int), jnp.zeros(task.stage.size), blocks.blank(task, grid)
     signature = jnp.zeros((len(grid.signature(first)), len(zeros)))
-    few = isinstance(grid.count, int) and grid.count * len(zeros) <= _MOST_HEIGHTS
-    heights = jnp.zeros((grid.count, len(zeros))) if few and lottery is None else None
-    start = grid.node(first)[0]
-    state = (zeros - 1e300, zeros, zeros, signature, start, zeros > 0, heights, lottery)
-    loop = task.heavy(lambda state: lax.fori_loop(0, grid.count, add, state))
-    top, mass, error, signature, kept, broken, heights, _ = loop(state)
+    tally = _Tally(zeros - 1e300, zeros, zeros, signature, grid.node(first)[0], zeros > 0, lottery)
+    tally, heights = blocks.fold(grid.count, len(blank), add, (tally, blank))
+    top, mass, error, signature, kept, broken, _ = tally
     scale = jnp.where(mass > 0, 1 / mass, 0)
     return Sum(top + jnp.log(mass), error * scale, signature * scale, kept, broken, heights)
 
@@ -113,8 +133,8 @@ class Summed(NamedTuple):
     value: Array
     error: Array
     anchor: Array
+    heights: Array
     log_volume: Any = 0.0
-    heights: Array | None = None
 
 
 @record
@@ -129,7 +149,7 @@ class SumStage(Stage):
         return grid
 
     def integrate(self, task: Task) -> Integral:
-        grid, value, error, anchor, log_volume, heights = self.adapt(lax.stop_gradient(task))
+        grid, value, error, anchor, heights, log_volume = self.adapt(lax.stop_gradient(task))
         value = with_gradient(task, grid, value, anchor, heights)
         return Integral(value + log_volume, error, anchor)
 
