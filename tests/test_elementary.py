@@ -17,7 +17,7 @@ POSITIVE = np.concatenate([3 * FRACTIONS, np.logspace(0, 300, 600), [np.inf, -2.
     [
         (elementary.log, np.log, POSITIVE),
         (elementary.log1p, np.log1p, np.concatenate([POSITIVE, -FRACTIONS])),
-        (elementary.log1p_of_fraction, np.log1p, FRACTIONS),
+        (elementary.log1p_exp, lambda x: np.log1p(np.exp(x)), -POSITIVE[POSITIVE < 700].clip(0)),
     ],
 )
 def test_a_logarithm_is_right_to_rounding(ours, theirs, x):

@@ -1,6 +1,7 @@
 """Stand-ins for elementwise JAX functions that have a better derivative or run faster."""
 
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -74,7 +75,6 @@ def _logarithm(compute: Callable[[Array], Array], offset: int) -> Callable[[Arra
 
 _log = _logarithm(lambda x: _log_series(x, x - 1), 0)
 _log1p = _logarithm(lambda x: _log_series(1 + x, x), 1)
-_log1p_of_fraction = _logarithm(lambda x: _log1p_series(x, _UP_TO_TWO), 1)
 
 
 def _is_long(x: Array) -> bool:
@@ -89,15 +89,22 @@ def log1p(x: Array) -> Array:
     return _log1p(x) if _is_long(x) else lax.log1p(x)
 
 
-def log1p_of_fraction(x: Array) -> Array:
-    """Compute log(1 + x) for x from 0 to 1."""
-    return _log1p_of_fraction(x) if x.dtype == jnp.float64 else lax.log1p(x)
+@jax.custom_jvp
+@partial(jax.jit, inline=True)
+def log1p_exp(x: Array) -> Array:
+    """Compute log(1 + exp(x)) for x up to 0."""
+    return (
+        _log1p_series(jnp.exp(x), _UP_TO_TWO) if x.dtype == jnp.float64 else lax.log1p(lax.exp(x))
+    )
+
+
+log1p_exp.defjvps(lambda tangent, _, x: tangent * lax.logistic(x))
 
 
 @jax.custom_jvp
 def logaddexp(x: Array, y: Array) -> Array:
     gap = jnp.subtract(x, y)
-    value = jnp.maximum(x, y) + log1p_of_fraction(jnp.exp(-jnp.abs(gap)))
+    value = jnp.maximum(x, y) + log1p_exp(-jnp.abs(gap))
     return jnp.where(jnp.isnan(gap), jnp.add(x, y), value)
 
 

@@ -43,6 +43,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "is_finite": np.isfinite,
     "le": np.less_equal,
     "lgamma": special.gammaln,
+    "log1p_exp": partial(np.logaddexp, 0),
     "logistic": special.expit,
     "lt": np.less,
     "max": np.maximum,

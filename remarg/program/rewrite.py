@@ -81,7 +81,9 @@ class Rewriter:
         if name == "log" and (exp := graph.made_by(first, "exp")):
             return exp.inputs[0]
         if name == "log1p" and graph.made_through(first, "exp", "neg", "abs"):
-            return graph.elementwise(name, elementary.log1p_of_fraction, first)
+            return graph.elementwise(
+                "log1p_exp", elementary.log1p_exp, *graph.producer[first].inputs
+            )
         if name in _LOGARITHMS and first in graph.varying:
             return graph.elementwise(name, _LOGARITHMS[name], first)
         if name == "gather" and last in graph.values and first in graph.varying:
