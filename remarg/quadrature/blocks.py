@@ -26,7 +26,7 @@ class Grid(Protocol):
     def count(self) -> Any: ...
 
     def node(self, k: Array) -> tuple[Any, Array]:
-        """Return every unit's k-th point, and its weight."""
+        """Return the k-th point and its weight, for each unit or once for all."""
 
     def signature(self, k: Array) -> Array:
         """Return numbers whose weighted means over the nodes tell the rule's error."""
@@ -69,7 +69,7 @@ def _nodes(grid: Grid, numbers: Array) -> tuple[Array, Array]:
 
 
 def place(task: Task, grid: Grid, numbers: Array) -> tuple[Array, Array]:
-    """Return points by node, coordinate and unit, and weights that broadcast by node and unit."""
+    """Return points by node, coordinate and unit, and weights by node and unit."""
     return bookkeeping(task, grid, _nodes)(grid, numbers)
 
 
@@ -86,7 +86,7 @@ def evaluate(task: Task, points: Array, count: Array) -> tuple[Array, Array | No
     """Return the log integrand at the first `count` points, then -inf, and any inner errors."""
 
     def visit(i: Array, tables: tuple[Array, Any]) -> tuple[Array, Any]:
-        value, error, _ = task(row(points, i))
+        value, error, _ = task(task.stage.for_all(row(points, i)))
         return _put(tables[0], value, i), None if task.innermost else _put(tables[1], error, i)
 
     def loop(count: Array) -> tuple[Array, Any]:

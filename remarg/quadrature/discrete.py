@@ -26,7 +26,6 @@ class Box:
     """Every combination of codes below `sizes`."""
 
     sizes: Any
-    units: int = static()
 
     @property
     def count(self) -> Any:
@@ -34,8 +33,7 @@ class Box:
         return int(self.sizes.prod()) if fixed else small.fold(jnp.multiply, self.sizes)
 
     def node(self, k: Array) -> tuple[Array, Array]:
-        codes = digits(k, self.sizes)[:, None]
-        return jnp.broadcast_to(codes, (len(codes), self.units)), jnp.ones(())
+        return digits(k, self.sizes)[:, None], jnp.ones(())
 
     def signature(self, k: Array) -> Array:
         quarter = 4 * digits(k, self.sizes) // self.sizes
@@ -49,8 +47,8 @@ class Finite(SumStage):
     states: tuple[int, ...] = static()
 
     def adapt(self, task: Task) -> Summed:
-        grid = Box(np.array(self.states), self.size)
-        result = sweep(task, grid)
+        grid = Box(np.array(self.states))
+        result = sweep(task, grid, keep=True)
         error = jnp.where(result.broken, jnp.inf, result.error)
         return Summed(grid, result.value, error, result.kept, result.heights)
 
@@ -64,8 +62,8 @@ class Count(Finite):
 
     def adapt(self, task: Task) -> Summed:
         def double(state: tuple[Array, Array, Summed]) -> tuple[Array, Array, Summed]:
-            grid = Box(state[1], self.size)
-            result = sweep(task, grid)
+            grid = Box(state[1])
+            result = sweep(task, grid, keep=True)
             third, last = result.signature.reshape(2, self.dim, self.size)
             tail = jnp.where((last <= third) & (result.value > -jnp.inf), 30 * last, jnp.inf)
             short = jnp.any((tail > task.tol / self.dim) & ~result.broken, axis=1)
@@ -76,6 +74,6 @@ class Count(Finite):
 
         sizes, zeros = jnp.array(self.states), jnp.zeros(self.size)
         anchor = jnp.zeros((self.dim, self.size), int)
-        box = Box(sizes, self.size)
+        box = Box(sizes)
         blank = Summed(box, zeros, zeros, anchor, blocks.blank(task, box))
         return lax.while_loop(lambda state: state[0], double, (jnp.array(True), sizes, blank))[2]

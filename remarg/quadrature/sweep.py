@@ -40,17 +40,17 @@ class _Tally(NamedTuple):
     mass: Array
     error: Array
     signature: Array
-    kept: Array
+    kept: Any
     broken: Array
     luck: Array | None
 
 
-def _kept(tally: _Tally, points: Array, scores: Array, old: Array) -> Array:
-    """Return each unit's first point with the highest score, if that is above the old one's."""
-    numbers, best = np.arange(len(points))[:, None], jnp.max(scores, axis=0)
-    first = jnp.min(jnp.where(scores == best, numbers, len(points)), axis=0)
-    found = jnp.sum(jnp.where((numbers == first)[:, None], points, 0), axis=0)
-    return jnp.where(best > old, found, tally.kept)
+def _highest(tally: _Tally, points: Array, heights: Array) -> Array:
+    """Return each unit's first highest point, unless it is no higher than the one kept."""
+    numbers, best = np.arange(len(points))[:, None], small.largest(heights)
+    first = jnp.min(jnp.where(heights == best, numbers, len(points)), axis=0)
+    found = small.total(jnp.where((numbers == first)[:, None], points, 0))
+    return jnp.where(best > tally.top, found, tally.kept)
 
 
 def _drawn(tally: _Tally, points: Array, weights: Array, mass: Array) -> tuple[Array, Any]:
@@ -77,19 +77,20 @@ def _add(
     mass, error = tally.mass * shrink, tally.error
     if errors is not None:
         error = error * shrink + small.total(weights * jnp.minimum(errors, 1e3))
-    if tally.luck is None:
-        kept, luck = _kept(tally, points, heights, tally.top), None
-    else:
+    kept, luck = tally.kept, tally.luck
+    if luck is not None:
         kept, luck = _drawn(tally, points, weights, mass)
+    elif kept is not None:
+        kept = _highest(tally, points, heights)
     signature = tally.signature * shrink + marks.T @ weights
     broken = tally.broken | ~jnp.all(usable, axis=0)
     return _Tally(top, mass + small.total(weights), error, signature, kept, broken, luck)
 
 
-def sweep(task: Task, grid: Grid, lottery: Array | None = None) -> Sum:
+def sweep(task: Task, grid: Grid, keep: bool = False, lottery: Array | None = None) -> Sum:
     """Sum the integrand over a grid, counting a NaN as zero.
 
-    The node kept is the highest, or, given a uniform number per unit, one drawn by weight.
+    To `keep` a node is to keep the highest, or, given a uniform number per unit, to draw one.
     """
 
     def add(numbers: Array, count: Array, state: tuple[_Tally, Array]) -> tuple[_Tally, Array]:
@@ -100,7 +101,8 @@ def sweep(task: Task, grid: Grid, lottery: Array | None = None) -> Sum:
 
     first, zeros, blank = jnp.zeros((), int), jnp.zeros(task.stage.size), blocks.blank(task, grid)
     signature = jnp.zeros((len(grid.signature(first)), len(zeros)))
-    tally = _Tally(zeros - 1e300, zeros, zeros, signature, grid.node(first)[0], zeros > 0, lottery)
+    kept = task.stage.for_all(grid.node(first)[0]) if keep else None
+    tally = _Tally(zeros - 1e300, zeros, zeros, signature, kept, zeros > 0, lottery)
     tally, heights = blocks.fold(grid.count, len(blank), add, (tally, blank))
     top, mass, error, signature, kept, broken, _ = tally
     scale = jnp.where(mass > 0, 1 / mass, 0)
@@ -158,7 +160,7 @@ class SumStage(Stage):
 
         def add(k: Array, state: tuple[Array, Any]) -> tuple[Array, Any]:
             x, weight = summed.grid.node(k)
-            height, values = inner_means(task, quantities, x)
+            height, values = inner_means(task, quantities, self.for_all(x))
             weight = jnp.nan_to_num(weight * jnp.exp(height - summed.value), posinf=0)
 
             def weigh(total: Array, value: Array, owner: Array) -> Array:
@@ -178,5 +180,5 @@ class SumStage(Stage):
 
     def draw(self, task: Task, noise: Array) -> tuple[Array, Any]:
         summed = self.adapt(task)
-        drawn = sweep(task, self.shift(summed.grid, noise[1:]), noise[0])
+        drawn = sweep(task, self.shift(summed.grid, noise[1:]), True, noise[0])
         return drawn.value + summed.log_volume, drawn.kept

@@ -97,6 +97,10 @@ class Stage:
     parent: Array | None
     share: Any
 
+    def for_all(self, x: Array) -> Array:
+        """Give every unit a point that they may share."""
+        return jnp.broadcast_to(x, (self.dim, self.size))
+
     def integrate(self, task: "Task") -> Integral:
         """Integrate, with a value that has a first derivative."""
         raise NotImplementedError
