@@ -5,6 +5,7 @@ nodes but the integrand. Memory holds one node's rows at a time.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol
 
 import jax
@@ -73,8 +74,20 @@ def place(task: Task, grid: Grid, numbers: Array) -> tuple[Array, Array]:
     return bookkeeping(task, grid, _nodes)(grid, numbers)
 
 
-def row(table: Array, i: Array) -> Array:
-    return lax.dynamic_index_in_dim(table, i, keepdims=False, allow_negative_indices=False)
+def walk(count: Array, tables: Any, visit: Callable[[Array, Any, Any], Any], state: Any) -> Any:
+    """Apply `visit(i, rows, state)` to the first `count` rows of some tables.
+
+    Each row is read a step ahead, or XLA would look it up again for every element that uses it.
+    """
+
+    def rows(i: Any) -> Any:
+        read = partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
+        return jax.tree.map(lambda table: read(table, i), tables)
+
+    def step(i: Array, carried: tuple[Any, Any]) -> tuple[Any, Any]:
+        return rows(i + 1), visit(i, *carried)
+
+    return lax.fori_loop(0, count, step, (rows(0), state))[1]
 
 
 def _put(table: Array, value: Array, i: Array) -> Array:
@@ -85,12 +98,12 @@ def _put(table: Array, value: Array, i: Array) -> Array:
 def evaluate(task: Task, points: Array, count: Array) -> tuple[Array, Array | None]:
     """Return the log integrand at the first `count` points, then -inf, and any inner errors."""
 
-    def visit(i: Array, tables: tuple[Array, Any]) -> tuple[Array, Any]:
-        value, error, _ = task(task.stage.for_all(row(points, i)))
+    def visit(i: Array, x: Array, tables: tuple[Array, Any]) -> tuple[Array, Any]:
+        value, error, _ = task(task.stage.for_all(x))
         return _put(tables[0], value, i), None if task.innermost else _put(tables[1], error, i)
 
     def loop(count: Array) -> tuple[Array, Any]:
         zeros = jnp.zeros((len(points), task.stage.size))
-        return lax.fori_loop(0, count, visit, (zeros - jnp.inf, None if task.innermost else zeros))
+        return walk(count, points, visit, (zeros - jnp.inf, None if task.innermost else zeros))
 
     return task.heavy(loop)(count)

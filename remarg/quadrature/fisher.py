@@ -73,12 +73,12 @@ def _pull_back(remembered: Any, cotangent: Any) -> tuple[Any, ...]:
         weigh = blocks.bookkeeping(task, grid, _weigh)
         tables = (*weigh(points, weights, heights, value, anchor, cotangent), numbers)
 
-        def visit(i: Array, total: Leaves) -> Leaves:
-            x, share, number = (blocks.row(table, i) for table in tables)
+        def visit(_: Array, row: tuple[Array, ...], total: Leaves) -> Leaves:
+            x, share, number = row
             (part,) = jax.vjp(lambda live: height(live, x, number), live)[1](share)
             return jax.tree.map(jnp.add, total, part)
 
-        return task.heavy(lambda total: lax.fori_loop(0, count, visit, total))(total)
+        return task.heavy(lambda total: blocks.walk(count, tables, visit, total))(total)
 
     count = jnp.where(jnp.any(cotangent != 0), grid.count, 0).astype(int)
     total = blocks.fold(count, len(last), add, jax.tree.map(jnp.zeros_like, live))
