@@ -17,7 +17,7 @@ from remarg.program.steered import kernel
 from remarg.quadrature.task import Task
 
 # In coordinates of all units at all nodes of a block.
-_CHEAP_CELLS, _COMPILED_CELLS, _MOST_CELLS = 2**15, 2**18, 2**22
+_CHEAP_CELLS, _COMPILED_CELLS, _MOST_CELLS = 2**15, 2**18, 2**20
 
 
 class Grid(Protocol):
@@ -46,9 +46,9 @@ def blank(task: Task, grid: Grid) -> Array:
 
 
 def bookkeeping(task: Task, grid: Grid, function: Callable[..., Any]) -> Callable[..., Any]:
-    """Mark a function of a whole block for compiling, if the block is large enough to repay it."""
+    """Mark a function of a whole block for compiling, where blocks are large or many."""
     cells = width(task, grid) * task.stage.dim * task.stage.size
-    return kernel(function) if cells > _COMPILED_CELLS else function
+    return kernel(function) if cells > _COMPILED_CELLS or task.stage.dim > 2 else function
 
 
 def fold(total: Any, size: int, step: Callable[[Array, Array, Any], Any], state: Any) -> Any:
@@ -90,20 +90,23 @@ def walk(count: Array, tables: Any, visit: Callable[[Array, Any, Any], Any], sta
     return lax.fori_loop(0, count, step, (rows(0), state))[1]
 
 
-def _put(table: Array, value: Array, i: Array) -> Array:
-    return lax.dynamic_update_index_in_dim(table, value, i, 0, allow_negative_indices=False)
-
-
 @jax.jit
 def evaluate(task: Task, points: Array, count: Array) -> tuple[Array, Array | None]:
     """Return the log integrand at the first `count` points, then -inf, and any inner errors."""
 
-    def visit(i: Array, x: Array, tables: tuple[Array, Any]) -> tuple[Array, Any]:
+    def write(i: Array, tables: Any, rows: Any) -> Any:
+        put = partial(lax.dynamic_update_index_in_dim, axis=0, allow_negative_indices=False)
+        return jax.tree.map(lambda table, row: put(table, row, i), tables, rows)
+
+    def visit(i: Array, x: Array, state: tuple[Any, Any]) -> tuple[Any, Any]:
         value, error, _ = task(task.stage.for_all(x))
-        return _put(tables[0], value, i), None if task.innermost else _put(tables[1], error, i)
+        # Written a step late, or XLA would fuse the integrand with the write, and not vectorise it.
+        return write(i - 1, *state), (value, None if task.innermost else error)
 
     def loop(count: Array) -> tuple[Array, Any]:
         zeros = jnp.zeros((len(points), task.stage.size))
-        return walk(count, points, visit, (zeros - jnp.inf, None if task.innermost else zeros))
+        tables = (zeros - jnp.inf, None if task.innermost else zeros)
+        state = walk(count, points, visit, (tables, jax.tree.map(lambda table: table[0], tables)))
+        return write(count - 1, *state)
 
     return task.heavy(loop)(count)
