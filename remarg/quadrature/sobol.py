@@ -1,7 +1,8 @@
-"""Many continuous coordinates: randomised quasi-Monte Carlo about a Gaussian fit."""
+"""Many continuous coordinates: randomised quasi-Monte Carlo about each unit's peak."""
 
 from dataclasses import replace
 from functools import cache
+from math import gamma
 from typing import Any
 
 import jax.numpy as jnp
@@ -20,9 +21,8 @@ _REPLICATES = 16
 _BITS = 15  # of a point's number within its replicate
 _PRECISION = 30
 _STANDARD_ERRORS = 5  # make up the reported error
-_STRETCH = 4.0  # z = 4 sinh(w / 4) gives the normal proposal heavier tails than the integrand
+_SPREAD = 0.72  # the scale of the log distance, over its sd under a normal
 _PILOT = 512  # points that only place those of a larger rule
-_WIDER = 1.08  # than the integrand, since too narrow a proposal costs far more than too wide a one
 _DOUBTFUL = 0.2  # the relative error of a sweep whose moments get half the weight
 
 
@@ -42,7 +42,12 @@ def _generators(dim: int) -> np.ndarray:
 
 @record
 class Scatter:
-    """Antithetic pairs from independently scrambled Sobol sequences, interleaved."""
+    """Antithetic pairs from independently scrambled Sobol sequences, interleaved.
+
+    One coordinate of a sequence gives the distance from the centre, and the rest the direction.
+    What is the same in all directions is then integrated almost exactly. That matters because the
+    units share the points, so that errors common to them add up.
+    """
 
     centre: Array
     root: Array
@@ -51,13 +56,17 @@ class Scatter:
     shift: Any = 0
 
     def _standard(self, k: Array) -> tuple[Array, Array]:
-        table = jnp.asarray(_generators(len(self.centre)))[(k >> 1) % _REPLICATES]
+        q = len(self.centre)
+        table = jnp.asarray(_generators(q + 1))[(k >> 1) % _REPLICATES]
         number = k // (2 * _REPLICATES)
         used = ((2 * (number ^ (number >> 1)) + 1) >> jnp.arange(_BITS + 1)) & 1
         code = lax.reduce(table * used[:, None], np.int64(0), lax.bitwise_xor, (0,)) ^ self.shift
-        w = ndtri((code + 0.5) / 2**_PRECISION) * (1 - 2 * (k & 1))
-        weight = jnp.prod(np.sqrt(2 * np.pi) * jnp.exp(w * w / 2) * jnp.cosh(w / _STRETCH))
-        return _STRETCH * jnp.sinh(w / _STRETCH), weight
+        uniform, power = (code + 0.5) / 2**_PRECISION, _SPREAD / np.sqrt(2 * q)
+        u, normal = uniform[0], ndtri(uniform[1:]) * (1 - 2 * (k & 1))
+        # The distance is log-logistic, with heavier tails than the integrand's.
+        radius = np.sqrt(q) * (u / (1 - u)) ** power
+        sphere = 2 * np.pi ** (q / 2) / gamma(q / 2)
+        return radius * normal / jnp.linalg.norm(normal), sphere * radius**q * power / (u - u * u)
 
     def node(self, k: Array) -> tuple[Array, Array]:
         z, weight = self._standard(k)
@@ -66,31 +75,22 @@ class Scatter:
     def signature(self, k: Array) -> Array:
         z = kernel(self._standard)(k)[0]
         replicate = (k >> 1) % _REPLICATES == jnp.arange(_REPLICATES)
-        return jnp.concatenate([replicate, z, jnp.outer(z, z).ravel()])
+        return jnp.concatenate([replicate, z, (z @ z)[None]])
 
     def standard_error(self, signature: Array) -> Array:
         return jnp.std(signature[:_REPLICATES], axis=0, ddof=1) * np.sqrt(_REPLICATES)
 
     def refitted(self, signature: Array) -> "Scatter":
-        """Move towards the integrand's mean and covariance, as far as a sweep can be trusted.
+        """Move towards the integrand's mean and spread, as far as a sweep can be trusted.
 
         A skewed integrand is much wider than its curvature at the mode suggests.
         """
-        q = len(self.centre)
-        mean, squares = jnp.split(signature[_REPLICATES:], [q])
-        trust = 1 / (1 + (self.standard_error(signature) / _DOUBTFUL) ** 2)
-        covariance = squares.reshape(q, q, -1) - mean * mean[:, None]
-        covariance = _WIDER**2 * (trust * covariance + (1 - trust) * np.eye(q)[..., None])
-        inverse, log_volume, definite = small.inverse_root(covariance)
-        root = jnp.einsum("ijn,jkn,kln->iln", self.root, covariance, inverse)
+        q, mean = len(self.centre), signature[_REPLICATES:-1]
+        variance = (signature[-1] - small.total(mean * mean)) / q
+        trust = (variance > 0) / (1 + (self.standard_error(signature) / _DOUBTFUL) ** 2)
+        scale = jnp.sqrt(1 + trust * (variance - 1))
         centre = self.centre + small.times(self.root, trust * mean)
-        old, new = (
-            (self.centre, self.root, self.log_volume),
-            (centre, root, self.log_volume - log_volume),
-        )
-        return Scatter(
-            *(jnp.where(definite, *pair) for pair in zip(new, old, strict=True)), self.count
-        )
+        return Scatter(centre, scale * self.root, self.log_volume + q * jnp.log(scale), self.count)
 
 
 @record
@@ -115,7 +115,7 @@ class Sobol(Continuous):
             worst = jnp.max(jnp.where(alive & single, error / target, 0))
             going = (grid.count < least) | ((worst > 1) & (grid.count < self.budget))
             more = jnp.clip(grid.count * jnp.where(worst > 2, 4, 2), least, self.budget)
-            following = replace(kernel(grid.refitted)(result.signature), count=more)
+            following = replace(grid.refitted(result.signature), count=more)
             value = jnp.where(alive, result.value, -jnp.inf)
             error = jnp.where(alive, error + result.error, 0)
             summed = Summed(grid, value, error, peak.centre, result.heights, grid.log_volume)
@@ -130,4 +130,6 @@ class Sobol(Continuous):
     def shift(self, grid: Scatter, luck: Array) -> Scatter:
         # Random signs keep the units from sharing their candidate points.
         signs = jnp.where((luck * 2**20) % 1 < 0.5, -1, 1)
-        return replace(grid, root=grid.root * signs, shift=(luck[:, 0] * 2**_PRECISION).astype(int))
+        numbers = jnp.append(luck[:, 0], (luck[0, 0] * 2**_PRECISION) % 1)
+        shift = (numbers * 2**_PRECISION).astype(int)
+        return replace(grid, root=grid.root * signs, shift=shift)
