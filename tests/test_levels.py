@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 from numpyro import plate, sample
 from oracles import assert_close, by_subject, derivative, logit, normal, poisson
-from scipy import linalg, special, stats
+from scipy import integrate, linalg, special, stats
 
 import remarg
 
@@ -206,6 +206,24 @@ def test_six_logistic_effects_against_monte_carlo():
     value = lik.marginal()
     assert_close(value, expected, 1e-3 + 3 * error.max())
     assert np.array_equal(lik.marginal(), value)
+
+
+@pytest.mark.parametrize("prior", [stats.norm(0, 2), stats.t(5)], ids=["skewed", "heavy tails"])
+def test_five_effects_far_from_gaussian_against_a_product_of_integrals(prior):
+    successes = np.array([[0, 0, 4, 4, 1], [0, 2, 3, 4, 0]])
+
+    def model():
+        law = dist.Normal(0, 2) if prior.dist.name == "norm" else dist.StudentT(5)
+        b = sample("b", law.expand([2, 5]).to_event(1))
+        sample("y", dist.Binomial(4, logits=b), obs=successes)
+
+    def alone(y):
+        return integrate.quad(
+            lambda b: stats.binom.pmf(y, 4, special.expit(b)) * prior.pdf(b), -200, 200
+        )
+
+    expected = np.log([[alone(y)[0] for y in row] for row in successes]).sum(axis=1)
+    assert_close(remarg.marginalize(model, "b").bind().marginal(), expected, 1e-3)
 
 
 ABUNDANCE = {

@@ -21,7 +21,6 @@ _REPLICATES = 16
 _BITS = 15  # of a point's number within its replicate
 _PRECISION = 30
 _STANDARD_ERRORS = 5  # make up the reported error
-_SPREAD = 0.72  # the scale of the log distance, over its sd under a normal
 _PILOT = 512  # points that only place those of a larger rule
 _DOUBTFUL = 0.2  # the relative error of a sweep whose moments get half the weight
 
@@ -61,9 +60,9 @@ class Scatter:
         number = k // (2 * _REPLICATES)
         used = ((2 * (number ^ (number >> 1)) + 1) >> jnp.arange(_BITS + 1)) & 1
         code = lax.reduce(table * used[:, None], np.int64(0), lax.bitwise_xor, (0,)) ^ self.shift
-        uniform, power = (code + 0.5) / 2**_PRECISION, _SPREAD / np.sqrt(2 * q)
+        uniform, power = (code + 0.5) / 2**_PRECISION, 1 / np.sqrt(2 * q)
         u, normal = uniform[0], ndtri(uniform[1:]) * (1 - 2 * (k & 1))
-        # The distance is log-logistic, with heavier tails than the integrand's.
+        # The distance is log-logistic, and its log is 1.8 times as spread out as under a normal.
         radius = np.sqrt(q) * (u / (1 - u)) ** power
         sphere = 2 * np.pi ** (q / 2) / gamma(q / 2)
         return radius * normal / jnp.linalg.norm(normal), sphere * radius**q * power / (u - u * u)
