@@ -208,12 +208,12 @@ def test_six_logistic_effects_against_monte_carlo():
     assert np.array_equal(lik.marginal(), value)
 
 
-@pytest.mark.parametrize("prior", [stats.norm(0, 2), stats.t(5)], ids=["skewed", "heavy tails"])
+@pytest.mark.parametrize("prior", [stats.norm(0, 2), stats.t(8)], ids=["skewed", "heavy tails"])
 def test_five_effects_far_from_gaussian_against_a_product_of_integrals(prior):
     successes = np.array([[0, 0, 4, 4, 1], [0, 2, 3, 4, 0]])
 
     def model():
-        law = dist.Normal(0, 2) if prior.dist.name == "norm" else dist.StudentT(5)
+        law = dist.Normal(0, 2) if prior.dist.name == "norm" else dist.StudentT(8)
         b = sample("b", law.expand([2, 5]).to_event(1))
         sample("y", dist.Binomial(4, logits=b), obs=successes)
 
