@@ -17,6 +17,7 @@ _ROUNDS = 30
 CLOSE = 0.003  # standard errors: how near the optimum a verified estimate is
 _WEAK = 1.0  # a bounded parameter with a larger error on its free scale may be at an edge
 _MOST_INFLATION = 3e7
+_LOOSE = 1e-4
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,9 @@ class Search:
         self.working, self._curved, self._fresh = self.effort, rung, True
         # A large problem is so nearly quadratic that a last short step needs no evaluation.
         self._is_large = self.objective.size >= LARGE
-        self._near = 0.1 if self._is_large else CLOSE
+        # Nor does it under a loose tolerance, whose rule is dear and leaves a like error anyway.
+        self._hasty = self._is_large or self.objective.efforts[-1].tol >= _LOOSE
+        self._near = 0.1 if self._hasty else CLOSE
 
     @property
     def effort(self) -> Effort:
@@ -235,7 +238,7 @@ class Search:
 
     def finish(self) -> None:
         """Converge on a rule that is fine enough, be sure of the curvature there, and verify."""
-        close = 0.05 if self._is_large else CLOSE / 3
+        close = 0.05 if self._hasty else CLOSE / 3
         for _ in range(_ROUNDS):
             while not self.effort.verify and self._refine_rule() > 4 * close:
                 if not self._newton(10 * close):

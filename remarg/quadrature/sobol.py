@@ -21,6 +21,7 @@ _REPLICATES = 16
 _BITS = 15  # of a point's number within its replicate
 _PRECISION = 30
 _STANDARD_ERRORS = 5  # make up the reported error
+_ROTATIONS = 4096
 _PILOT = 512  # points that only place those of a larger rule
 _DOUBTFUL = 0.2  # the relative error of a sweep whose moments get half the weight
 
@@ -39,6 +40,15 @@ def _generators(dim: int) -> np.ndarray:
     return np.stack(tables)
 
 
+def _turned(root: Array) -> Array:
+    """Rotate each unit's axes its own way, so that errors in the directions cancel in a total."""
+    from scipy.stats import ortho_group
+
+    q, _, n = root.shape
+    rotations = jnp.asarray(ortho_group.rvs(q, _ROTATIONS, random_state=0))
+    return jnp.einsum("ijn,njk->ikn", root, rotations[jnp.arange(n) % _ROTATIONS])
+
+
 @record
 class Scatter:
     """Antithetic pairs from independently scrambled Sobol sequences, interleaved.
@@ -52,12 +62,13 @@ class Scatter:
     root: Array
     log_volume: Array
     count: Any
+    replicates: Any
     shift: Any = 0
 
     def _standard(self, k: Array) -> tuple[Array, Array]:
         q = len(self.centre)
-        table = jnp.asarray(_generators(q + 1))[(k >> 1) % _REPLICATES]
-        number = k // (2 * _REPLICATES)
+        table = jnp.asarray(_generators(q + 1))[(k >> 1) % self.replicates]
+        number = k // (2 * self.replicates)
         used = ((2 * (number ^ (number >> 1)) + 1) >> jnp.arange(_BITS + 1)) & 1
         code = lax.reduce(table * used[:, None], np.int64(0), lax.bitwise_xor, (0,)) ^ self.shift
         uniform, power = (code + 0.5) / 2**_PRECISION, 1 / np.sqrt(2 * q)
@@ -89,7 +100,8 @@ class Scatter:
         trust = (variance > 0) / (1 + (self.standard_error(signature) / _DOUBTFUL) ** 2)
         scale = jnp.sqrt(1 + trust * (variance - 1))
         centre = self.centre + small.times(self.root, trust * mean)
-        return Scatter(centre, scale * self.root, self.log_volume + q * jnp.log(scale), self.count)
+        log_volume = self.log_volume + q * jnp.log(scale)
+        return replace(self, centre=centre, root=scale * self.root, log_volume=log_volume)
 
 
 @record
@@ -107,7 +119,9 @@ class Sobol(Continuous):
         least = jnp.minimum(1 << jnp.round(jnp.log2(asked)).astype(int), self.budget)
 
         def attempt(state: tuple[Array, Scatter, Summed]) -> tuple[Array, Scatter, Summed]:
-            grid = state[1]
+            # One long sequence is far more accurate than several, but cannot tell its own error.
+            checked = effort.verify | (state[1].count < least)
+            grid = replace(state[1], replicates=jnp.where(checked, _REPLICATES, 1))
             result = sweep(task, grid)
             error = _STANDARD_ERRORS * grid.standard_error(result.signature)
             error = pick(effort.verify, jnp.where(single, error, jnp.inf), 0.0)
@@ -121,7 +135,7 @@ class Sobol(Continuous):
             return going, following, summed
 
         first = jnp.where(least < 4 * _PILOT, least, _PILOT)
-        grid = Scatter(peak.centre, peak.shape.root, peak.shape.log_volume, first)
+        grid = Scatter(peak.centre, _turned(peak.shape.root), peak.shape.log_volume, first, first)
         zeros = jnp.zeros(self.size)
         blank = Summed(grid, zeros, zeros, peak.centre, blocks.blank(task, grid), zeros)
         return lax.while_loop(lambda state: state[0], attempt, (jnp.array(True), grid, blank))[2]
