@@ -1,6 +1,7 @@
 """Local rewrites that leave a program's value as it is and make it cheaper or safer."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from remarg.program.graph import Graph, Op, Var
 
 Inline = Callable[..., Var]
 _SHORT = 4  # sums over so few entries are written out, which lets XLA fuse them
+_MANY = 1000
 
 _LIBRARY: dict[str, Callable[..., Any]] = {
     "logaddexp": elementary.logaddexp,
@@ -88,6 +90,10 @@ class Rewriter:
             return graph.elementwise(name, _LOGARITHMS[name], first)
         if name == "gather" and last in graph.values and first in graph.varying:
             return self._column(op)
+        if name == "reduce_sum" and first in graph.varying:
+            return self._short_sum(first, op.params["axes"])
+        if name == "slice" and first in graph.varying and shape[-1:] == (1,):
+            return self._column_first(op, shape)
         if name == "dot_general" and not graph.varying.isdisjoint(op.inputs):
             return self._contract(op)
         return None
@@ -131,6 +137,39 @@ class Rewriter:
         if total is not None and steady is not None:
             self._addends[total] = (moving, steady)
         return total
+
+    def _short_sum(self, var: Var, axes: tuple[int, ...]) -> Var | None:
+        """Write out a sum along short rows, as in (z * b[index]).sum(-1)."""
+        shape = self.graph.shapes[var]
+        if tuple(axes) != (len(shape) - 1,) or not 0 < shape[-1] <= _SHORT:
+            return None
+        if self.graph.size(var) < _MANY:
+            return None
+        return self.inline(lambda x: sum(x[..., k] for k in range(shape[-1])), var)
+
+    def _column_first(self, op: Op, shape: tuple[int, ...]) -> Var | None:
+        """Take a column before arithmetic or a gather of rows, so that no short rows are made."""
+        graph, (whole,) = self.graph, op.inputs
+        made = graph.made_by(whole, "add", "sub", "mul", "div", "gather")
+        if made is None or graph.shapes[whole][:-1] != shape[:-1] or graph.size(whole) < _MANY:
+            return None
+
+        def column(var: Var) -> Var:
+            if graph.shapes[var][-1:] in ((), (1,)):
+                return var
+            at = op.params["start_indices"][-1]
+            return self.inline(partial(lax.index_in_dim, index=at, axis=-1), var)
+
+        if made.name != "gather":
+            made = replace(made, inputs=tuple(map(column, made.inputs)))
+        else:
+            (source, index), numbers = made.inputs, made.params["dimension_numbers"]
+            rows = numbers[:3] == ((len(shape) - 1,), (0,), (0,))
+            if not rows or made.params["slice_sizes"] != (1, *graph.shapes[source][1:]):
+                return None
+            params = made.params | {"slice_sizes": (1, 1)}
+            made = replace(made, inputs=(column(source), index), params=params)
+        return graph.emit(made, [(shape, graph.dtypes[whole])])[0]
 
     def _column(self, op: Op) -> Var | None:
         """Write b[index, j] as b[:, j][index], which XLA gathers and scatters much faster."""
