@@ -44,12 +44,13 @@ class _Program:
     arrays: Any
     start: Any
     effort: Effort
+    drawing: Effort
 
     def __call__(self, params: Any, noise: Any) -> tuple[Any, Any, Any]:
         (value, loose), integrand = self.exact.unreached(params), self.exact.integrand
         if integrand is None:
             return value + jnp.zeros(len(self.exact.multipliers)), loose, self.arrays(params)
-        integral, points = Task(integrand.given(params), self.effort, (), self.start).draw(noise)
+        integral, points = Task(integrand.given(params), self.drawing, (), self.start).draw(noise)
         value = value + integral if self.ruled is None else self.ruled(params, self.effort).value
         return value, loose, self.arrays.given(params)(points)
 
@@ -104,9 +105,12 @@ class Recovery:
         dims = [stage.dim for stage in self._stages if isinstance(stage, Continuous)]
         self._scattered = any(isinstance(stage, Sobol) for stage in self._stages)
         cheap = cheap_lattices(tol, max(dims)) if dims else []
+        self._drawing = None
         if self._scattered and len(self._stages) == 1:
             # Go further unverified: Sobol's error bound is cautious, and costs far more points.
             cheap = cheap_lattices(tol, 1)
+            # A draw's error falls as one over the number of points, so a few thousand are enough.
+            self._drawing = cheap[2]
         self._efforts = [*cheap, Effort(tol, True, True)]
         self._start = None
 
@@ -133,7 +137,8 @@ class Recovery:
             if self._start is None and isinstance(self._stages[0], Continuous):
                 self._start = truth.centre
         ruled = part.marginal if self._scattered or (self._stages and part.options.rule) else None
-        return on_device(_Program(self._exact, ruled, self._arrays, self._start, self._efforts[0]))
+        efforts = (self._efforts[0], self._drawing or self._efforts[0])
+        return on_device(_Program(self._exact, ruled, self._arrays, self._start, *efforts))
 
     def _noise(self, rng: np.random.Generator) -> list[Any]:
         return [stage.noise(rng, self._length) for stage in self._stages] or [

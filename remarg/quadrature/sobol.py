@@ -62,7 +62,7 @@ class Scatter:
     root: Array
     log_volume: Array
     count: Any
-    replicates: Any
+    replicates: Any = _REPLICATES
     shift: Any = 0
 
     def _standard(self, k: Array) -> tuple[Array, Array]:
@@ -121,7 +121,8 @@ class Sobol(Continuous):
         def attempt(state: tuple[Array, Scatter, Summed]) -> tuple[Array, Scatter, Summed]:
             # One long sequence is far more accurate than several, but cannot tell its own error.
             checked = effort.verify | (state[1].count < least)
-            grid = replace(state[1], replicates=jnp.where(checked, _REPLICATES, 1))
+            fewest = jnp.maximum(state[1].count >> (_BITS + 1), 1)
+            grid = replace(state[1], replicates=jnp.where(checked, _REPLICATES, fewest))
             result = sweep(task, grid)
             error = _STANDARD_ERRORS * grid.standard_error(result.signature)
             error = pick(effort.verify, jnp.where(single, error, jnp.inf), 0.0)
@@ -135,7 +136,7 @@ class Sobol(Continuous):
             return going, following, summed
 
         first = jnp.where(least < 4 * _PILOT, least, _PILOT)
-        grid = Scatter(peak.centre, _turned(peak.shape.root), peak.shape.log_volume, first, first)
+        grid = Scatter(peak.centre, _turned(peak.shape.root), peak.shape.log_volume, first)
         zeros = jnp.zeros(self.size)
         blank = Summed(grid, zeros, zeros, peak.centre, blocks.blank(task, grid), zeros)
         return lax.while_loop(lambda state: state[0], attempt, (jnp.array(True), grid, blank))[2]
