@@ -21,6 +21,8 @@ from remarg.quadrature.continuous import Continuous, cheap_efforts
 from remarg.quadrature.laplace import Joint
 from remarg.quadrature.task import Effort
 
+_CROWD = 300_000
+
 
 @dataclass(frozen=True)
 class Point:
@@ -94,6 +96,8 @@ class Total:
         # A crossed design may be one block, and yet hold as much information as it has units.
         factors = () if parts.distributed else parts[0].proved.grouping.factors
         self.size = max([parts.people, *(factor.size for factor in factors)])
+        # So many subjects' errors would surely add up to more than the total is allowed.
+        self._crowded = self.size > _CROWD and parts[0].effort.tol > 1e-10
         self._weights = None if weights is None else np.array(weights, float)
         devices = jax.local_devices()
         self._devices = [
@@ -124,6 +128,8 @@ class Total:
     def __call__(
         self, z: np.ndarray, effort: Effort, near: Point | None = None, gradient: bool = True
     ) -> Point:
+        if effort == self.efforts[-1] and len(self.efforts) > 1 and self._crowded:
+            effort = Effort(effort.tol / 10)
         if effort not in self._dials:
             self._dials[effort] = effort.dial()
         run = partial(self._run, z=z, effort=self._dials[effort], near=near, slope=float(gradient))

@@ -17,7 +17,7 @@ from remarg.program.steered import kernel
 from remarg.quadrature.task import Task
 
 # In coordinates of all units at all nodes of a block.
-_CHEAP_CELLS, _COMPILED_CELLS, _MOST_CELLS = 2**15, 2**18, 2**20
+_CHEAP_CELLS, _COMPILED_CELLS, _MOST_CELLS = 2**15, 2**18, 2**23
 
 
 class Grid(Protocol):
