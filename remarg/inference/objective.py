@@ -21,7 +21,7 @@ from remarg.quadrature.continuous import Continuous, cheap_efforts
 from remarg.quadrature.laplace import Joint
 from remarg.quadrature.task import Effort
 
-_CROWD = 300_000
+_CROWD = 300_000  # subjects, whose errors would surely add up to more than a total is allowed
 
 
 @dataclass(frozen=True)
@@ -96,8 +96,6 @@ class Total:
         # A crossed design may be one block, and yet hold as much information as it has units.
         factors = () if parts.distributed else parts[0].proved.grouping.factors
         self.size = max([parts.people, *(factor.size for factor in factors)])
-        # So many subjects' errors would surely add up to more than the total is allowed.
-        self._crowded = self.size > _CROWD and parts[0].effort.tol > 1e-10
         self._weights = None if weights is None else np.array(weights, float)
         devices = jax.local_devices()
         self._devices = [
@@ -108,6 +106,7 @@ class Total:
         self.efforts: Sequence[Effort] = [parts[0].effort]
         if dims := [stage.dim for stage in parts[0].stages if isinstance(stage, Continuous)]:
             self.efforts = [*cheap_efforts(parts[0].effort.tol, max(dims)), parts[0].effort]
+        self._crowded = bool(dims) and self.size > _CROWD and parts[0].effort.tol > 1e-10
 
     def _run(
         self, number: int, z: np.ndarray, effort: Effort, near: Point | None, slope: float
@@ -128,7 +127,7 @@ class Total:
     def __call__(
         self, z: np.ndarray, effort: Effort, near: Point | None = None, gradient: bool = True
     ) -> Point:
-        if effort == self.efforts[-1] and len(self.efforts) > 1 and self._crowded:
+        if self._crowded and effort == self.efforts[-1]:
             effort = Effort(effort.tol / 10)
         if effort not in self._dials:
             self._dials[effort] = effort.dial()

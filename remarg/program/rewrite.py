@@ -16,7 +16,7 @@ from remarg.program.graph import Graph, Op, Var
 
 Inline = Callable[..., Var]
 _SHORT = 4  # sums over so few entries are written out, which lets XLA fuse them
-_MANY = 1000
+_MANY = 1000  # elements; on fewer, short rows cost nothing to speak of
 
 _LIBRARY: dict[str, Callable[..., Any]] = {
     "logaddexp": elementary.logaddexp,

@@ -127,7 +127,9 @@ class Quadrature(Continuous):
         size = pick(effort.verify, jnp.where(lattice, least, hermite), effort.nodes)
         return lattice, size, least, resolved <= self._most
 
-    def _refine(self, task: Task, found: Survey, base: Product) -> tuple[Any, ...]:
+    def _refine(
+        self, task: Task, found: Survey, base: Product
+    ) -> tuple[Product, Array, Array, Array]:
         alive = jnp.isfinite(found.peak.height)
         target = task.tol + rounding(found.peak.height)
         lattice, size, least, resolvable = self._first(task, found, base, alive)

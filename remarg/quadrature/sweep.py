@@ -180,5 +180,5 @@ class SumStage(Stage):
 
     def draw(self, task: Task, noise: Array) -> tuple[Array, Any]:
         summed = self.adapt(task)
-        drawn = sweep(task, self.shift(summed.grid, noise[1:]), True, noise[0])
+        drawn = sweep(task, self.shift(summed.grid, noise[1:]), keep=True, lottery=noise[0])
         return drawn.value + summed.log_volume, drawn.kept
