@@ -9,6 +9,7 @@ from scipy.special import expit
 from remarg.program import elementary
 
 FRACTIONS = np.concatenate([np.linspace(0, 1, 2000), np.logspace(-300, 0, 600), [np.nan]])
+LOGS = np.log(FRACTIONS[1:])
 POSITIVE = np.concatenate([3 * FRACTIONS, np.logspace(0, 300, 600), [np.inf, -2.0]])
 
 
@@ -17,7 +18,7 @@ POSITIVE = np.concatenate([3 * FRACTIONS, np.logspace(0, 300, 600), [np.inf, -2.
     [
         (elementary.log, np.log, POSITIVE),
         (elementary.log1p, np.log1p, np.concatenate([POSITIVE, -FRACTIONS])),
-        (elementary.log1p_exp, lambda x: np.log1p(np.exp(x)), -POSITIVE[POSITIVE < 700].clip(0)),
+        (elementary.log1p_exp, lambda x: np.log1p(np.exp(x)), np.append(LOGS, -np.inf)),
     ],
 )
 def test_a_logarithm_is_right_to_rounding(ours, theirs, x):

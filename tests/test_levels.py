@@ -208,12 +208,11 @@ def test_six_logistic_effects_against_monte_carlo():
     assert np.array_equal(lik.marginal(), value)
 
 
-@pytest.mark.parametrize("prior", [stats.norm(0, 2), stats.t(8)], ids=["skewed", "heavy tails"])
-def test_five_effects_far_from_gaussian_against_a_product_of_integrals(prior):
+def five_effects(law, prior):
+    """Return a likelihood whose integral is a product of five, and its value."""
     successes = np.array([[0, 0, 4, 4, 1], [0, 2, 3, 4, 0]])
 
     def model():
-        law = dist.Normal(0, 2) if prior.dist.name == "norm" else dist.StudentT(8)
         b = sample("b", law.expand([2, 5]).to_event(1))
         sample("y", dist.Binomial(4, logits=b), obs=successes)
 
@@ -223,7 +222,46 @@ def test_five_effects_far_from_gaussian_against_a_product_of_integrals(prior):
         )
 
     expected = np.log([[alone(y)[0] for y in row] for row in successes]).sum(axis=1)
-    assert_close(remarg.marginalize(model, "b").bind().marginal(), expected, 1e-3)
+    return remarg.marginalize(model, "b").bind(), expected
+
+
+@pytest.mark.parametrize(
+    ("law", "prior"),
+    [(dist.Normal(0, 2), stats.norm(0, 2)), (dist.StudentT(8), stats.t(8))],
+    ids=["skewed", "heavy tails"],
+)
+def test_five_effects_far_from_gaussian_against_a_product_of_integrals(law, prior):
+    lik, expected = five_effects(law, prior)
+    assert_close(lik.marginal(), expected, 1e-3)
+
+
+def test_five_effects_with_tails_beyond_the_node_budget_are_refused():
+    lik, _ = five_effects(dist.StudentT(5), stats.t(5))
+    with pytest.raises(remarg.AccuracyError, match="node budget"):
+        lik.marginal()
+
+
+def test_a_fit_of_four_effects_against_a_product_of_integrals():
+    rng = np.random.default_rng(4)
+    y = rng.binomial(6, special.expit(rng.normal(0.3, 0.8, (30, 4))))
+
+    def model():
+        mean, sd = sample("mean", dist.Normal()), sample("sd", dist.HalfNormal())
+        b = sample("b", dist.Normal(mean, sd).expand(y.shape).to_event(1))
+        sample("y", dist.Binomial(6, logits=b), obs=y)
+
+    def total(at):
+        return oracles.integral(lambda b: normal(b, *at) + logit(np.arange(7), b, 6))[y].sum()
+
+    def slopes(f):
+        return lambda at: np.array([derivative(lambda t, e=e: f(at + t * e), 0) for e in np.eye(2)])
+
+    fit = remarg.fit_ml(remarg.marginalize(model, "b").bind())
+    found = np.array([fit.params["mean"], fit.params["sd"]])
+    covariance = np.linalg.inv(-slopes(slopes(total))(found))
+    errors = np.sqrt(np.diag(covariance))
+    assert_close(covariance @ slopes(total)(found) / errors, np.zeros(2), 0.01)
+    assert_allclose([fit.se["mean"], fit.se["sd"]], errors, rtol=0.01)
 
 
 ABUNDANCE = {
