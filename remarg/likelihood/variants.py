@@ -159,6 +159,8 @@ class _Shared:
     multipliers: Array
     stages: tuple[Any, ...]
 
+    bulk = np.inf
+
     def given(self, params: Params) -> "_Shared":
         return replace(self, prior=self.prior.given(params), data=self.data.given(params))
 

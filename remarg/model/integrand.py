@@ -72,6 +72,10 @@ class Share:
     summation: Summation
     owners: tuple[Any, ...] = ()
 
+    @property
+    def key(self) -> tuple[int, int]:
+        return self.term, self.depth
+
 
 @record
 class Filler:
@@ -101,21 +105,25 @@ class Integrand:
     def given(self, params: Mapping[str, Any]) -> "Integrand":
         return replace(self, placed=self.placed.given(params))
 
-    def _current(self, points: Points) -> tuple[list[Share], dict[int, Array], list[Filler]]:
+    @property
+    def bulk(self) -> float:
+        return self.placed.function.bulk
+
+    def _current(self, points: Points) -> tuple[list[Share], dict[Any, Array], list[Filler]]:
         shares = [share for share in self.shares if share.depth == len(points) - 1]
         fillers = [filler for filler in self.fillers if filler.depth == len(points) - 1]
-        return shares, self.placed(points, [share.term for share in shares]), fillers
+        return shares, self.placed(points, [share.key for share in shares]), fillers
 
     def log_density(self, points: Points) -> Array:
         shares, values, fillers = self._current(points)
-        parts = [share.summation(values[share.term]) for share in shares]
+        parts = [share.summation(values[share.key]) for share in shares]
         parts += [filler.summation(filler(points)) for filler in fillers]
         return sum(parts[1:], parts[0]) if parts else jnp.zeros(self.stages[len(points) - 1].size)
 
     def terms(self, points: Points) -> list[tuple[Array, tuple[Any, ...]]]:
         shares, values, fillers = self._current(points)
         terms = [
-            (share.summation.kept(values[share.term]).ravel(), share.owners) for share in shares
+            (share.summation.kept(values[share.key]).ravel(), share.owners) for share in shares
         ]
         for filler in fillers:
             units = jnp.arange(filler.absent.shape[1])

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from remarg.errors import AccuracyError, StructureError
+from remarg.model.folding import fold
 from remarg.model.integrand import Filler, Integrand, Placed, Readout, Share, Slot
 from remarg.model.proved import Proved
 from remarg.model.summation import Summation
@@ -92,7 +93,7 @@ class Layout:
         averaged: Sequence[int] = (),
     ) -> None:
         self._proved, self._rule, self._tol, self._averaged = proved, rule, tol, averaged
-        self._graph, self._blocks = proved.traced.graph, _blocks(proved)
+        self._graph, self._blocks = proved.traced.graph.copy(), _blocks(proved)
         self._terms = proved.numbers(roles)
         self._joint = self._is_joint("data" in roles)
         self._slots = tuple(
@@ -206,13 +207,14 @@ class Layout:
     def _placed(self, terms: Sequence[int]) -> Placed:
         return self.placed({i: self._proved.terms[i].var for i in terms})
 
-    def _shares(self, term: int) -> list[Share]:
+    def _shares(self, term: int) -> list[tuple[Share, Var]]:
         """Give each element to the last stage of the innermost factor that it touches."""
         owners = [block.factor.owners[term] for block in self._blocks]
+        var = self._proved.terms[term].var
         if self._joint:
             flat = tuple(None if owner is None else owner.ravel() for owner in owners)
             summation = Summation.of(self._proved.owners[term], self.stages[0].size)
-            return [Share(term, 0, summation, flat)] if self._proved.terms[term].units else []
+            return [(Share(term, 0, summation, flat), var)] if self._proved.terms[term].units else []
         outermost = self._blocks[0].factor
         if not self._proved.grouping.crossed and self._proved.terms[term].units:
             pairs = zip(self._blocks, owners, strict=True)
@@ -220,8 +222,10 @@ class Layout:
         shares, taken = [], np.False_
         for depth, owner in reversed(list(enumerate(owners))):
             if owner is not None and ((owner >= 0) & ~taken).any():
-                summation = Summation.of(np.where(taken, -1, owner), self.stages[depth].size)
-                shares.append(Share(term, depth, summation))
+                own, size = np.where(taken, -1, owner), self.stages[depth].size
+                folded = fold(self._graph, var, own, size)
+                summation = Summation.of(own if folded is None else np.arange(size), size)
+                shares.append((Share(term, depth, summation), var if folded is None else folded))
                 taken = taken | (owner >= 0)
         return shares
 
@@ -242,8 +246,9 @@ class Layout:
     def integrand(self, terms: Sequence[int] | None = None) -> Integrand:
         """Return the sum of the layout's own terms, or of others, over these stages."""
         terms = self._terms if terms is None else terms
-        shares = tuple(share for term in terms for share in self._shares(term))
-        placed = self._placed(sorted({share.term for share in shares}))
+        found = [pair for term in terms for pair in self._shares(term)]
+        shares = tuple(share for share, _ in found)
+        placed = self.placed({share.key: var for share, var in found})
         return function.on_device(Integrand(placed, self.stages, shares, tuple(self._fillers())))
 
     def readout(self, terms: Sequence[int]) -> Readout:

@@ -27,8 +27,8 @@ def _identity(x: Any) -> Any:
 class Builder:
     """Copies jaxprs into one graph, calls flattened and unused equations dropped."""
 
-    def __init__(self, *, sparse: bool = False) -> None:
-        self.graph = Graph()
+    def __init__(self, graph: Graph | None = None, *, sparse: bool = False) -> None:
+        self.graph = Graph() if graph is None else graph
         self._rewrite = Rewriter(self.graph, self.inline, sparse)
         self._constants: dict[Any, tuple[Any, Var]] = {}
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,9 @@ from jax import Array, lax
 from numpy.polynomial import Chebyshev, Polynomial
 
 _VECTORISE_FROM = 1000  # elements; below this the longer compilation is not repaid
+_LOG_TWO = (726817 / 2**20, 4.7493250390316726e-07)  # the first part has exact multiples
+_UNDERFLOW, _OVERFLOW = -1023 * np.log(2), 1024 * np.log(2)  # powers of two with the bits of 0, inf
+_PADE = [1 / 665280, 1 / 15840, 1 / 792, 1 / 66, 5 / 44, 1 / 2, 1.0]  # exp(x) ≈ p(x) / p(-x)
 _SQRT_HALF_BITS = int(np.sqrt(0.5).view(np.int64))
 
 
@@ -46,14 +50,17 @@ def _economised(reach: float, terms: int) -> list[float]:
 _NEAR_ONE, _UP_TO_TWO = _economised(0.1716, 7), _economised(1 / 3, 10)
 
 
-def _log1p_series(x: Array, coefficients: list[float]) -> Array:
-    """Compute log(1 + x) for small x, by arithmetic that XLA can vectorise."""
-    s = x / (2 + x)
-    square = s * s
-    series: Array | float = coefficients[0]
+def _polynomial(coefficients: list[float], x: Array) -> Array:
+    value: Any = coefficients[0]
     for term in coefficients[1:]:
-        series = series * square + term
-    return s * series
+        value = value * x + term
+    return value
+
+
+def _log1p_ratio(above: Array, below: Any, coefficients: list[float]) -> Array:
+    """Compute log(1 + above / below) for a small ratio, by arithmetic that XLA can vectorise."""
+    s = above / (2 * below + above)
+    return s * _polynomial(coefficients, s * s)
 
 
 def _log_series(u: Array, excess: Array) -> Array:
@@ -61,7 +68,7 @@ def _log_series(u: Array, excess: Array) -> Array:
     bits = lax.bitcast_convert_type(u, jnp.int64)
     exponent = (bits - _SQRT_HALF_BITS) >> 52
     mantissa = lax.bitcast_convert_type(bits - (exponent << 52), jnp.float64)
-    rest = _log1p_series(lax.select(exponent == 0, excess, mantissa - 1), _NEAR_ONE)
+    rest = _log1p_ratio(lax.select(exponent == 0, excess, mantissa - 1), 1, _NEAR_ONE)
     value = exponent.astype(jnp.float64) * np.log(2) + rest
     return jnp.where((u > 0) & (u < np.inf), value, jnp.where(u == 0, -np.inf, u * jnp.sqrt(u)))
 
@@ -89,16 +96,51 @@ def log1p(x: Array) -> Array:
     return _log1p(x) if _is_long(x) else lax.log1p(x)
 
 
+def _exp_ratio(x: Array) -> tuple[Array, Array]:
+    """Return two numbers whose ratio is exp(x), so that a caller divides once."""
+    x = jnp.where(x < _UNDERFLOW, _UNDERFLOW, x)
+    twos = lax.floor(x * np.log2(np.e) + 0.5)
+    rest = x - twos * _LOG_TWO[0] - twos * _LOG_TWO[1]
+    odd, even = rest * _polynomial(_PADE[1::2], rest * rest), _polynomial(_PADE[::2], rest * rest)
+    bits = lax.bitcast_convert_type(twos + (2.0**52 + 1023), jnp.int64) << 52
+    return lax.bitcast_convert_type(bits, jnp.float64) * (even + odd), even - odd
+
+
+@jax.jit
+def remarg_exp(x: Array) -> Array:
+    return lax.div(*_exp_ratio(jnp.where(x > _OVERFLOW, _OVERFLOW, x)))
+
+
+_exp = jax.custom_jvp(remarg_exp)
+_exp.defjvps(lambda tangent, value, _: tangent * value)
+
+
+def exp(x: Array) -> Array:
+    return _exp(x) if x.dtype == jnp.float64 else lax.exp(x)
+
+
 @jax.custom_jvp
 @partial(jax.jit, inline=True)
+def _logistic(x: Array) -> Array:
+    above, below = _exp_ratio(x)
+    return above / (above + below)
+
+
+_logistic.defjvps(lambda tangent, p, _: tangent * (p * (1 - p)))
+
+
+@jax.custom_jvp
+@partial(jax.jit, inline=True)
+def _log1p_exp(x: Array) -> Array:
+    return _log1p_ratio(*_exp_ratio(x), _UP_TO_TWO)
+
+
+_log1p_exp.defjvps(lambda tangent, _, x: tangent * _logistic(x))
+
+
 def log1p_exp(x: Array) -> Array:
     """Compute log(1 + exp(x)) for x up to 0."""
-    return (
-        _log1p_series(jnp.exp(x), _UP_TO_TWO) if x.dtype == jnp.float64 else lax.log1p(lax.exp(x))
-    )
-
-
-log1p_exp.defjvps(lambda tangent, _, x: tangent * lax.logistic(x))
+    return _log1p_exp(x) if x.dtype == jnp.float64 else lax.log1p(lax.exp(x))
 
 
 @jax.custom_jvp

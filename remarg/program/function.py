@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from math import prod
 from typing import Any
 
 import jax
@@ -67,6 +68,14 @@ class Function:
     def on_host(self, inputs: Mapping[Any, Any], wanted: Iterable[Any] | None = None) -> dict:
         """Evaluate in numpy, which is quicker than compiling for work that is done once."""
         return self._run(inputs, wanted, np, Op.on_host)
+
+    @property
+    def bulk(self) -> float:
+        """The size of the largest array, or inf if some step is not plain vector arithmetic."""
+        for op in self.code.ops:
+            if hasattr(op.how, "bind") and (op.name == "lgamma" or not host.version(op.name, op.params)):
+                return np.inf
+        return max((prod(shape) for shape, _ in self.code.kinds.values()), default=0)
 
     @property
     def reverse_only(self) -> bool:

@@ -71,6 +71,12 @@ class Graph:
         self.varying: set[Var] = set()
         self._seen: dict[Any, tuple[Var, ...]] = {}
 
+    def copy(self) -> "Graph":
+        """Return a graph to which steps can be added without changing this one."""
+        other = Graph()
+        vars(other).update({name: part.copy() for name, part in vars(self).items()})
+        return other
+
     def variable(self, shape: Sequence[int], dtype: Any) -> Var:
         self.shapes.append(tuple(map(int, shape)))
         self.dtypes.append(dtype)

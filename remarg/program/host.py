@@ -62,6 +62,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "sub": np.subtract,
     "xor": np.bitwise_xor,
 }
+_STAND_INS = {"remarg_exp": lambda x: [np.exp(x)]}  # jitted functions, by name
 REDUCTIONS: dict[str, np.ufunc] = {
     "reduce_and": np.bitwise_and,
     "reduce_max": np.maximum,
@@ -221,11 +222,14 @@ _OTHERS: dict[str, Callable[..., Any]] = {
     ),
     "scatter": partial(scatter, None),
     "scatter-add": partial(scatter, np.add),
+    "scatter-max": partial(scatter, np.maximum),
 }
 
 
 def version(name: str, params: dict[str, Any]) -> Callable[..., Any] | None:
     """Return a primitive as a numpy function, or None if there is none."""
+    if "jaxpr" in params:
+        return _STAND_INS.get(params.get("name", ""))
     if name in REDUCTIONS:
         return partial(REDUCTIONS[name].reduce, axis=tuple(params["axes"]))
     function = MOVES.get(name) or _OTHERS.get(name)

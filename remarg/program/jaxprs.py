@@ -23,6 +23,11 @@ def called(name: str, params: dict[str, Any]) -> Any | None:
     return params.get("jaxpr", params.get("call_jaxpr")) if name in _CALLS else None
 
 
+def inlined(eqn: Any) -> Any | None:
+    """Return the body that can replace an equation once nothing more is differentiated."""
+    return called(eqn.primitive.name, eqn.params) or eqn.params.get("call_jaxpr")
+
+
 def bind(primitive: Any, params: dict[str, Any], values: Sequence[Any]) -> list[Any]:
     """Apply an equation's primitive to other values."""
     result = primitive.bind(*values, **primitive.get_bind_params(params))

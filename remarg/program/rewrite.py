@@ -86,6 +86,8 @@ class Rewriter:
             return graph.elementwise(
                 "log1p_exp", elementary.log1p_exp, *graph.producer[first].inputs
             )
+        if name == "exp" and first in graph.varying:
+            return graph.elementwise(name, elementary.exp, first)
         if name in _LOGARITHMS and first in graph.varying:
             return graph.elementwise(name, _LOGARITHMS[name], first)
         if name == "gather" and last in graph.values and first in graph.varying:
@@ -105,10 +107,20 @@ class Rewriter:
             return None
         x, y = op.inputs[0], op.inputs[-1]
         if name in ("xlogy", "xlog1py") and x in graph.values and y not in graph.values:
-            if name == "xlogy" and (exp := graph.made_by(y, "exp")):
-                return graph.elementwise("mul", elementary.product_or_zero, x, exp.inputs[0])
-            return graph.elementwise(name, getattr(elementary, name), x, y)
+            if name == "xlogy":
+                return self._xlogy(x, y)
+            return graph.elementwise(name, elementary.xlog1py, x, y)
         return graph.elementwise(name.lstrip("_"), _LIBRARY[name], *op.inputs)
+
+    def _xlogy(self, x: Var, y: Var) -> Var:
+        """Take the log of an exponential, or of a multiple of one, without forming it."""
+        graph = self.graph
+        if exp := graph.made_by(y, "exp"):
+            return graph.elementwise("mul", elementary.product_or_zero, x, exp.inputs[0])
+        product = graph.made_by(y, "mul")
+        if product and any(graph.made_by(var, "exp") for var in product.inputs):
+            return self.inline(jnp.add, *(self._xlogy(x, var) for var in product.inputs))
+        return graph.elementwise("xlogy", elementary.xlogy, x, y)
 
     def _regroup(self, name: str, left: Var, right: Var, shape: tuple[int, ...]) -> Var | None:
         """Gather a sum's steady addends into one, which is then computed outside the loops."""

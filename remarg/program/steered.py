@@ -53,13 +53,9 @@ def _is_marked(eqn: Any) -> bool:
     return eqn.params.get("name") == _KERNEL
 
 
-def _inlined(eqn: Any) -> Any | None:
-    return jaxprs.called(eqn.primitive.name, eqn.params) or eqn.params.get("call_jaxpr")
-
-
 def _is_light(eqn: Any) -> bool:
     return all(
-        (_inlined(e) is not None or host.version(e.primitive.name, e.params))
+        (jaxprs.inlined(e) is not None or host.version(e.primitive.name, e.params))
         and all(var.aval.size <= _SMALL for var in e.outvars)
         for e in _equations(eqn)
     )
@@ -166,16 +162,17 @@ class _Plan:
         return list(map(read, jaxpr.outvars))
 
     def _equation(self, eqn: Any, inputs: list[int], used: list[int]) -> list[Any]:
-        name, body = eqn.primitive.name, _inlined(eqn)
-        if body is not None and (not _is_marked(eqn) or _is_light(eqn)):
+        name, body = eqn.primitive.name, jaxprs.inlined(eqn)
+        function = host.version(name, eqn.params)
+        if body is not None and not function and (not _is_marked(eqn) or _is_light(eqn)):
             return self._add(body, inputs, used)
         if name == "cond" and inputs[0] in self._constant:
             return self._add(eqn.params["branches"][self._slots[inputs[0]]], inputs[1:], used)
-        if function := host.version(name, eqn.params):
+        if function:
             kinds = [(var.aval.shape, var.aval.dtype) for var in (eqn.invars + eqn.outvars)[:2]]
             if function is np.asarray or (name in _RETYPING and kinds[0] == kinds[1]):
                 return inputs
-            key = (name, repr(eqn.params), *inputs)
+            key = (name, function if body else repr(eqn.params), *inputs)
             if key not in self._seen:
                 self._seen[key] = self._on_numpy(eqn, function, list(map(self._on_host, inputs)))
             return self._seen[key]

@@ -9,12 +9,15 @@ from jax import Array, lax
 
 from remarg.program.pytree import record, static
 from remarg.quadrature import blocks, curvature, small
+from remarg.quadrature.blocks import Block
 from remarg.quadrature.climb import START, Local, climb
 from remarg.quadrature.curvature import Curvature
 from remarg.quadrature.product import HERMITE_SIZES, Product, hermite_rows
 from remarg.quadrature.survey import Peak, Survey, survey
 from remarg.quadrature.sweep import Summed, SumStage, sweep
 from remarg.quadrature.task import Effort, Integrand, Task, pick, rounding
+
+_PLACED = 1e-3  # the squared distance from the mode, in sds, that is near enough to place a rule
 
 
 @record
@@ -27,7 +30,7 @@ class Continuous(SumStage):
         """Return where the mode search starts if it is told nothing."""
         return np.full((self.dim, self.size), START)
 
-    def ascend(self, task: Task, start: Array) -> Peak:
+    def ascend(self, task: Task, start: Array, tolerance: float = _PLACED) -> Peak:
         def look(x: Array, last: Curvature) -> Local:
             if task.innermost and not self.reverse_only:
                 value, gradient, shape = curvature.exact(task.log_density, x, False)
@@ -40,7 +43,6 @@ class Continuous(SumStage):
 
         root = jnp.broadcast_to(jnp.eye(self.dim)[..., None], (self.dim, *start.shape))
         unit = Curvature(root, jnp.zeros(self.size), jnp.zeros(self.size, bool))
-        tolerance = pick(task.effort.verify, 1e-7 if task.innermost else 1e-4, 1e-3)
         centre, local, _ = climb(look, start, self.size, tolerance, unit)
         return Peak(centre, local.kept, local.value)
 
@@ -48,19 +50,19 @@ class Continuous(SumStage):
         effort = task.effort
         return jnp.maximum(effort.depth, pick(effort.verify, 5 - jnp.log(task.tol), 1.0))
 
-    def survey(self, task: Task, wanted: Any) -> Survey:
+    def survey(self, task: Task, wanted: Any, tolerance: float = _PLACED) -> Survey:
         start = jnp.full((self.dim, self.size), START) if task.start is None else task.start
         return survey(
-            task.heavy(task.log_density),
-            lambda x: self.ascend(task, x),
+            task,
+            lambda x: self.ascend(task, x, tolerance),
             start,
             self.depth(task),
             wanted,
-            task.effort.verify,
         )
 
     def mode(self, task: Task, peaked: Integrand) -> Array:
-        return self.survey(replace(task, integrand=peaked), False).peak.centre
+        tolerance = 1e-7 if task.innermost else 1e-4
+        return self.survey(replace(task, integrand=peaked), False, tolerance).peak.centre
 
 
 class _Attempt(NamedTuple):
@@ -73,7 +75,7 @@ class _Attempt(NamedTuple):
     value: Array
     error: Array
     moments: Array
-    heights: Array
+    last: Any
 
 
 @record
@@ -104,12 +106,12 @@ class Quadrature(Continuous):
             if not effort.lattice:
                 grid = replace(grid, table=hermite_rows(effort.nodes), ends=None, stretch=None)
             result = sweep(task, grid)
-            value, heights = result.value, result.heights
+            value, last = result.value, result.last
             error = jnp.where(value < jnp.inf, result.error, jnp.inf)
         else:
-            grid, value, error, heights = self._refine(task, found, grid)
+            grid, value, error, last = self._refine(task, found, grid)
         value = jnp.where(peak.height > -jnp.inf, value, -jnp.inf)
-        return Summed(grid, value, error, peak.centre, heights, peak.shape.log_volume)
+        return Summed(grid, value, error, peak.centre, last, peak.shape.log_volume)
 
     def _first(self, task: Task, found: Survey, grid: Product, alive: Array) -> tuple[Any, ...]:
         """Choose the first rule, and the least lattice that resolves every known peak."""
@@ -129,7 +131,7 @@ class Quadrature(Continuous):
 
     def _refine(
         self, task: Task, found: Survey, base: Product
-    ) -> tuple[Product, Array, Array, Array]:
+    ) -> tuple[Product, Array, Array, Block]:
         alive = jnp.isfinite(found.peak.height)
         target = task.tol + rounding(found.peak.height)
         lattice, size, least, resolvable = self._first(task, found, base, alive)
@@ -173,15 +175,15 @@ class Quadrature(Continuous):
                 result.value,
                 jnp.where(alive, error + result.error, 0),
                 moments,
-                result.heights,
+                result.last,
             )
 
         zeros = jnp.zeros(self.size)
         unknown = jnp.full((1 + 2 * self.dim, self.size), jnp.inf)
-        heights = blocks.blank(task, replace(base, size=size))
-        state = _Attempt(jnp.array(True), lattice, size, base.ends, zeros, zeros, unknown, heights)
+        state = _Attempt(jnp.array(True), lattice, size, base.ends, zeros, zeros, unknown, None)
+        state = state._replace(last=blocks.blank(task, replace(grid_of(state), checked=True)))
         state = lax.while_loop(lambda state: state.going, attempt, state)
-        return grid_of(state), state.value, state.error, state.heights
+        return grid_of(state), state.value, state.error, state.last
 
     def shift(self, grid: Product, luck: Array) -> Product:
         return replace(grid, ends=grid.ends + (luck - 0.5) * grid.step)

@@ -50,7 +50,7 @@ class Finite(SumStage):
         grid = Box(np.array(self.states))
         result = sweep(task, grid, keep=True)
         error = jnp.where(result.broken, jnp.inf, result.error)
-        return Summed(grid, result.value, error, result.kept, result.heights)
+        return Summed(grid, result.value, error, result.kept, result.last)
 
     def mode(self, task: Task, peaked: Integrand) -> Array:
         return self.adapt(task).anchor
@@ -70,7 +70,7 @@ class Count(Finite):
             sizes = jnp.where(short, 2 * grid.sizes, grid.sizes)
             error = jnp.where(result.broken, jnp.inf, result.error + small.total(tail))
             going = jnp.any(short) & (jnp.prod(sizes) <= self.budget)
-            return going, sizes, Summed(grid, result.value, error, result.kept, result.heights)
+            return going, sizes, Summed(grid, result.value, error, result.kept, result.last)
 
         sizes, zeros = jnp.array(self.states), jnp.zeros(self.size)
         anchor = jnp.zeros((self.dim, self.size), int)

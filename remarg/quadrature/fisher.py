@@ -7,7 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from remarg.quadrature import blocks
+from remarg.program import elementary
+from remarg.quadrature import blocks, passes
+from remarg.quadrature.blocks import Block
 from remarg.quadrature.task import Task
 
 NEGLIGIBLE = 1e-14  # a node with less of its unit's weight may be left out of a gradient
@@ -15,34 +17,32 @@ Leaves = dict[int, Array]
 
 
 @jax.custom_vjp
-def with_gradient(task: Task, grid: Any, value: Array, anchor: Any, heights: Any) -> Array:
+def with_gradient(task: Task, grid: Any, value: Array, anchor: Any, last: Block) -> Array:
     """Return `value`, the log sum of a task over a grid, with the derivative of that sum.
 
     Parameters
     ----------
     anchor
         A point at which each unit's integrand is well behaved.
-    heights
-        The log integrand at the nodes of the last block. If there are more, all are computed again.
+    last
+        The sum's last block. If there are more, all are computed again.
     """
     return value
 
 
 def _remember(*arguments: Any) -> tuple[Array, Any]:
-    task, grid, value, anchor, heights = jax.tree.map(lambda leaf: leaf.value, arguments)
+    task, grid, value, anchor, last = jax.tree.map(lambda leaf: leaf.value, arguments)
     # Which leaves need a derivative must stay static, so it travels as a tree's structure.
     wanted = [() if leaf.perturbed else None for leaf in jax.tree.leaves(arguments[:2])]
-    return value, (task, grid, value, anchor, heights, wanted)
+    return value, (task, grid, value, anchor, last, wanted)
 
 
-def _weigh(
-    points: Array, weights: Array, heights: Array, value: Array, anchor: Array, cotangent: Array
-) -> tuple[Array, Array]:
+def _weigh(block: Block, anchor: Array, cotangent: Array) -> tuple[Array, Array]:
     """Return where to differentiate, and the nodes' cotangents.
 
     Zero times an overflow is NaN, so a unit that has no weight at a node is moved to its anchor.
     """
-    share = weights * jnp.exp(heights - value)
+    points, share = block
     counts = (share > NEGLIGIBLE) & (share < jnp.inf)
     return jnp.where(counts[:, None], points, anchor), jnp.where(counts, share * cotangent, 0)
 
@@ -57,7 +57,7 @@ def _pull_back(remembered: Any, cotangent: Any) -> tuple[Any, ...]:
     }
     if isinstance(cotangent, SymbolicZero) or not live:
         return None, None, None, None, None
-    whole, moving = grid.count <= len(last), max(live) >= len(jax.tree.leaves(task))
+    whole, moving = grid.count <= len(last.points), max(live) >= len(jax.tree.leaves(task))
 
     def height(live: Leaves, x: Array, number: Array) -> Array:
         task, grid = jax.tree.unflatten(tree, [live.get(i, a) for i, a in enumerate(leaves)])
@@ -66,22 +66,21 @@ def _pull_back(remembered: Any, cotangent: Any) -> tuple[Any, ...]:
             x = x + (node - lax.stop_gradient(node))
         return task.log_density(x)
 
+    def slope(x: Array, share: Array, number: Array) -> Leaves:
+        return jax.vjp(lambda live: height(live, x, number), live)[1](share)[0]
+
     def add(numbers: Array, count: Array, total: Leaves) -> Leaves:
-        (points, weights), heights = blocks.place(task, grid, numbers), last
-        if whole is not True:
-            heights = lax.cond(whole, lambda: last, lambda: blocks.evaluate(task, points, count)[0])
-        weigh = blocks.bookkeeping(task, grid, _weigh)
-        tables = (*weigh(points, weights, heights, value, anchor, cotangent), numbers)
+        def again() -> Block:
+            points, weights = blocks.place(task, grid, numbers)
+            heights = passes.evaluate(task, points, count)[0]
+            return Block(points, weights * elementary.exp(heights - value))
 
-        def visit(_: Array, row: tuple[Array, ...], total: Leaves) -> Leaves:
-            x, share, number = row
-            (part,) = jax.vjp(lambda live: height(live, x, number), live)[1](share)
-            return jax.tree.map(jnp.add, total, part)
-
-        return task.heavy(lambda total: blocks.walk(count, tables, visit, total))(total)
+        block = last if whole is True else lax.cond(whole, lambda: last, again)
+        tables = (*blocks.bookkeeping(task, grid, _weigh)(block, anchor, cotangent), numbers)
+        return passes.add_up(task, slope, tables, count, total)
 
     count = jnp.where(jnp.any(cotangent != 0), grid.count, 0).astype(int)
-    total = blocks.fold(count, len(last), add, jax.tree.map(jnp.zeros_like, live))
+    total = blocks.fold(count, len(last.points), add, jax.tree.map(jnp.zeros_like, live))
     return *jax.tree.unflatten(tree, [total.get(i) for i in range(len(leaves))]), None, None, None
 
 

@@ -15,7 +15,8 @@ from scipy.linalg import helmert
 
 from remarg.program.pytree import record, static
 from remarg.program.steered import kernel
-from remarg.quadrature import bordered, curvature, small
+from remarg.quadrature import blocks, bordered, curvature, small
+from remarg.quadrature.blocks import Block
 from remarg.quadrature.bordered import Design
 from remarg.quadrature.climb import START, Local, climb
 from remarg.quadrature.fisher import with_gradient
@@ -130,7 +131,7 @@ class Joint(Stage):
             grid = Product(mode, shape.root, self.nodes, hermite_table(self.nodes))
             frozen, anchor, root = lax.stop_gradient((task, mode, shape.root))
             result = sweep(frozen, replace(grid, centre=anchor, root=root))
-            value = with_gradient(task, grid, result.value, anchor, result.heights)
+            value = with_gradient(task, grid, result.value, anchor, result.last)
             return value + shape.log_volume
         dim: Any = self.dim
         if self.design is not None:
@@ -144,8 +145,8 @@ class Joint(Stage):
         frozen = lax.stop_gradient(task)
         mode, shape, found = self._place(frozen)
         result, grid = self._integral(frozen, mode, shape, found), _Simplex(mode, shape.root)
-        level = jnp.broadcast_to(result.value, (grid.count, self.size))
-        return result._replace(value=with_gradient(task, grid, result.value, mode, level))
+        block = Block(*blocks.place(task, grid, np.arange(grid.count)))
+        return result._replace(value=with_gradient(task, grid, result.value, mode, block))
 
     def _integral(self, task: Task, mode: Any, shape: Any, found: Array) -> Integral:
         value = self._value(task, mode, shape)

@@ -132,7 +132,7 @@ class Sobol(Continuous):
             following = replace(grid.refitted(result.signature), count=more)
             value = jnp.where(alive, result.value, -jnp.inf)
             error = jnp.where(alive, error + result.error, 0)
-            summed = Summed(grid, value, error, peak.centre, result.heights, grid.log_volume)
+            summed = Summed(grid, value, error, peak.centre, result.last, grid.log_volume)
             return going, following, summed
 
         first = jnp.where(least < 4 * _PILOT, least, _PILOT)

@@ -5,14 +5,17 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from remarg.quadrature import small
-from remarg.quadrature.curvature import Curvature, LogDensity
+from remarg.quadrature import blocks, passes, small
+from remarg.quadrature.curvature import Curvature
+from remarg.quadrature.task import Task
 
 _RATIO = 1.5  # between the distances of successive probes
 _VALLEY = 100.0  # probes go on until the log integrand is down by this much ...
 _PRIOR_RANGE = 8.0  # ... and they have left the range of a standardised prior
+_USUAL_PROBES = 12  # on each side
 _MOST_CLIMBS = 8
 _RISING = 1e6  # puts a probe that is above its neighbours before all that merely bulge
 
@@ -57,47 +60,93 @@ def _better(flag: Array, yes: Any, no: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(flag, a, b), yes, no)
 
 
+class _Trail(NamedTuple):
+    """The last two probes on each side of a peak, and what all so far have shown."""
+
+    value: Array
+    bent: Array
+    reach: Array
+    lead: _Lead
+
+
+def _reach(z: Array, drop: Array, made: Array, depth: Array) -> Array:
+    """Return where the drop passes `depth` after the last probe that is short of it, or 0."""
+    numbers = np.arange(len(z), dtype=float)[:, None, None]
+    last = small.largest(jnp.where(made & (drop < depth), numbers, -2))
+    was, now = (small.total(jnp.where(numbers == last + k, drop, 0)) for k in (0, 1))
+    near, far = (z.ravel().at[(last + k).astype(int)].get(mode="clip") for k in (0, 1))
+    # The root of the drop is linear for a Gaussian. Past a cliff, keep the whole interval.
+    part = (jnp.sqrt(depth) - jnp.sqrt(was)) / (jnp.sqrt(now) - jnp.sqrt(was))
+    part = jnp.where(last + 1 < jnp.sum(made), jnp.maximum(part, 1 - 3 * depth / now), 0)
+    return jnp.where(last < 0, 0, near + part * (far - near))
+
+
+def _bulges(bent: Array, rising: Array, falling: Array) -> tuple[Array, Array]:
+    """Tell where the slope falls after it last rose, and whether it is left having risen.
+
+    With one bit for each probe, the later kind of event makes the larger number.
+    """
+    bits = (2 << np.arange(len(rising)))[:, None, None]
+    up, down = bent + small.total(rising * bits), small.total(falling * bits)
+    return falling & ((up & (bits - 1)) > (down & (bits - 1))), up > down
+
+
 def _follow_ray(
-    f: LogDensity, peak: Peak, ray: Array, depth: Array, thorough: Any, ceiling: Array, lead: _Lead
+    task: Task, peak: Peak, ray: Array, depth: Array, ceiling: Array, lead: _Lead
 ) -> tuple[Array, _Lead]:
-    """Probe outwards at growing distances. Return the reach, and the best lead so far."""
+    """Probe both ways at growing distances. Return the reaches, and the best lead so far."""
+    thorough, alive, width = task.effort.verify, jnp.isfinite(peak.height), max(blocks.width(task), 2)
     prior_end = (_PRIOR_RANGE + 2 * small.largest(abs(peak.centre))) / small.largest(abs(ray))
-    alive = jnp.isfinite(peak.height)
     farthest = jnp.exp(1.5 * jnp.max(depth) + 5)  # spends any tail as light as a Cauchy's
+    first, size = jnp.where(thorough, 1.4, 3.15), min(width // 2, _USUAL_PROBES)
+    # A table has the last two probes before the new ones. The first two stand at -1 and 0.
+    sides, numbers = np.array([[-1.0], [1.0]]), np.arange(-2, size)[:, None, None]
 
-    def probe(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        z, before, last, last_slope, bent, reach, lead, _ = state
-        value = f(peak.centre + z * ray) - peak.height
-        value = jnp.where(value < jnp.inf, value, -jnp.inf)
-        was = jnp.maximum(-last - jnp.log(jnp.maximum(before, 1)), 0)
-        drop = jnp.maximum(-value - jnp.log(z), 0)
-        # The root of the drop is linear for a Gaussian. Past a cliff, keep the whole interval.
-        part = (jnp.sqrt(depth) - jnp.sqrt(was)) / (jnp.sqrt(drop) - jnp.sqrt(was))
-        part = jnp.maximum(part, 1 - 3 * depth / drop)
-        reach = jnp.where(
-            drop < depth, z, jnp.where(was < depth, before + part * (z - before), reach)
-        )
-        slope = (value - last) / (z - before)
-        noise = 1e-3 * jnp.abs(last_slope) + 1e-6 / z
-        score = last + _RISING * (last_slope > 0)
-        bulge = bent & (slope < last_slope - noise)
-        found = _Lead(score, peak.centre + before * ray)
-        lead = _better(bulge & (score > lead.score) & (score < ceiling), found, lead)
-        bent = (bent & ~bulge) | (slope > last_slope + noise)
-        more = (drop < depth) | (thorough & ((drop < _VALLEY) | (z < prior_end) | (slope > 0)))
-        going = jnp.any(more & alive) & (z < farthest)
-        return z * _RATIO, z, value, slope, bent, reach, lead, going
+    def probe(state: tuple[Array, Array, _Trail]) -> tuple[Array, Array, _Trail]:
+        done, wanted, old = state
+        count = jnp.minimum(wanted - done, size)
+        z = jnp.where(done + numbers < 0, done + numbers + 1, first * _RATIO ** (done + numbers))
+        offsets = (z[2:] * sides).ravel()
+        if not passes.is_tiny(task):
+            offsets = jnp.append(offsets, offsets[-1] + np.zeros(width - 2 * size))  # to share the sums' code
+        heights = passes.evaluate(task, peak.centre + offsets[:, None, None] * ray, 2 * count)[0]
+        value = heights[: 2 * size].reshape(size, 2, -1) - peak.height
+        value = jnp.concatenate([old.value, jnp.where(value < jnp.inf, value, -jnp.inf)])
+        drop = jnp.maximum(-value - jnp.log(jnp.maximum(z, 1)), 0)
+        slope, made = (value[1:] - value[:-1]) * (1 / (z[1:] - z[:-1])), numbers < count
+        reach = jnp.maximum(old.reach, _reach(z[1:], drop[1:], made[1:], depth))
+        noise = 1e-3 * jnp.abs(slope[:-1]) + 1e-6 / z[2:]
+        rising = made[2:] & (slope[1:] > slope[:-1] + noise)
 
-    zeros = jnp.zeros_like(peak.height)
-    first = jnp.where(thorough, 1.4, 3.15)
-    state = (first, jnp.zeros(()), zeros, zeros, zeros > 0, zeros + 1, lead, jnp.array(True))
-    return lax.while_loop(lambda state: state[-1], probe, state)[5:7]
+        def look_closer() -> tuple[Array, _Lead]:
+            bulge, bent = _bulges(old.bent, rising, made[2:] & (slope[1:] < slope[:-1] - noise))
+            score = value[1:-1] + _RISING * (slope[:-1] > 0)
+            score = jnp.where(bulge & (score < ceiling), score, -jnp.inf).reshape(2 * size, -1)
+            best = small.largest(score)
+            at = jnp.where(score == best, (z[1:-1] * sides).reshape(-1, 1), -jnp.inf)
+            found = _Lead(best, peak.centre + small.largest(at) * ray)
+            return bent, _better(best > old.lead.score, found, old.lead)
+
+        bent, lead = old.bent, old.lead
+        if thorough is not False:
+            bent, lead = lax.cond(jnp.any(rising | bent), look_closer, lambda: (old.bent, old.lead))
+        z, value, drop = (lax.dynamic_slice_in_dim(a, count, 2, allow_negative_indices=False) for a in (z, value, drop))
+        more = (drop[1] < depth) | (thorough & ((drop[1] < _VALLEY) | (value[1] > value[0])))
+        going, done = jnp.any(more & alive) & (z[1, 0, 0] < farthest), done + count
+        wanted = jnp.where(going, jnp.maximum(wanted, done + 1 + done // 4), wanted)
+        return done, wanted, _Trail(value, bent, reach, lead)
+
+    # As far as would be needed for a Gaussian.
+    end = jnp.where(thorough, jnp.maximum(jnp.sqrt(2 * _VALLEY), prior_end), jnp.sqrt(2 * depth))
+    end = jnp.minimum(jnp.max(jnp.where(alive & (end > 0), end, 0)), farthest)
+    wanted = 1 + jnp.ceil(jnp.log(jnp.maximum(end / first, 1)) / np.log(_RATIO)).astype(int)
+    zeros = jnp.zeros((2, 2, len(alive)))
+    state = (0 * wanted, wanted, _Trail(zeros, zeros[0] > 0, zeros[0], lead))
+    return lax.while_loop(lambda state: state[0] < state[1], probe, state)[2][-2:]
 
 
-def _scout(
-    f: LogDensity, peak: Peak, depth: Array, wanted: Any, thorough: Any, ceiling: Array
-) -> tuple[Array, _Lead]:
-    """Follow each axis of the peak both ways, and then the line through the prior's centre."""
+def _scout(task: Task, peak: Peak, depth: Array, wanted: Any, ceiling: Array) -> tuple[Array, _Lead]:
+    """Follow each axis of the peak, and then the line through the prior's centre."""
     q, n = peak.centre.shape
     rays = jnp.swapaxes(peak.shape.root, 0, 1)
     if q > 1:
@@ -105,25 +154,23 @@ def _scout(
         rays = jnp.concatenate([rays, (peak.centre * lax.rsqrt(sds + 1e-300))[None]])
 
     def follow(i: Array, state: tuple[Array, _Lead]) -> tuple[Array, _Lead]:
-        ray = rays[i // 2] * (2 * (i % 2) - 1)
-        reach, lead = _follow_ray(f, peak, ray, depth, thorough, ceiling, state[1])
+        reach, lead = _follow_ray(task, peak, rays[i], depth, ceiling, state[1])
         return state[0].at[i].set(reach), lead
 
-    count = 2 * jnp.where(thorough, len(rays), jnp.where(wanted, q, 0))
-    empty = (jnp.ones((2 * len(rays), n)), _Lead(jnp.full(n, -jnp.inf), peak.centre))
+    count = jnp.where(task.effort.verify, len(rays), jnp.where(wanted, q, 0))
+    empty = (jnp.ones((len(rays), 2, n)), _Lead(jnp.full(n, -jnp.inf), peak.centre))
     reach, lead = lax.fori_loop(0, count, follow, empty)
-    return jnp.swapaxes(reach[: 2 * q].reshape(q, 2, n), 0, 1), lead
+    return jnp.swapaxes(reach[:q], 0, 1), lead
 
 
 def survey(
-    f: LogDensity,
+    task: Task,
     ascend: Callable[[Array], Peak],
     start: Array,
     depth: Array,
     wanted: Any,
-    thorough: Any,
 ) -> Survey:
-    """Climb, scout, and if `thorough` climb again from wherever the integrand is not concave.
+    """Climb, scout, and when verifying climb again from wherever the integrand is not concave.
 
     Parameters
     ----------
@@ -133,10 +180,10 @@ def survey(
         Whether the reach is needed at all.
     """
     q, n = start.shape
-    zeros = jnp.zeros(n)
+    zeros, thorough = jnp.zeros(n), task.effort.verify
     if thorough is False:
         peak = ascend(start)
-        reach = _scout(f, peak, depth, True, False, zeros)[0] if wanted else jnp.ones((2, q, n))
+        reach = _scout(task, peak, depth, True, zeros)[0] if wanted else jnp.ones((2, q, n))
         return Survey(peak, reach, zeros, zeros + 1)
 
     def again(state: tuple[Array, Survey, _Lead]) -> tuple[Array, Survey, _Lead]:
@@ -153,7 +200,7 @@ def survey(
         far = jnp.where(matters, jnp.maximum(far, distance + 7 * small.largest(widths)), far)
         narrow = jnp.where(matters, jnp.minimum(narrow, small.fold(jnp.minimum, widths)), narrow)
         ceiling = jnp.where(swap, jnp.inf, lead.score)
-        reach, lead = _scout(f, main, depth, wanted, thorough, ceiling)
+        reach, lead = _scout(task, main, depth, wanted, ceiling)
         return rounds + 1, Survey(main, reach, far, narrow), lead
 
     def unfinished(state: tuple[Array, Survey, _Lead]) -> Array:

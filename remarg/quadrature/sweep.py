@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from remarg.program import elementary
 from remarg.program.pytree import record
-from remarg.quadrature import blocks, small
-from remarg.quadrature.blocks import Grid
+from remarg.quadrature import blocks, passes, small
+from remarg.quadrature.blocks import Block, Grid
 from remarg.quadrature.fisher import NEGLIGIBLE, with_gradient
 from remarg.quadrature.task import Integral, Stage, Task
 
@@ -21,8 +22,8 @@ class Sum(NamedTuple):
 
     Attributes
     ----------
-    heights
-        Those of the last block.
+    last
+        The last block.
     """
 
     value: Array
@@ -30,7 +31,7 @@ class Sum(NamedTuple):
     signature: Array
     kept: Any
     broken: Array
-    heights: Array
+    last: Block
 
 
 class _Tally(NamedTuple):
@@ -69,11 +70,11 @@ def _drawn(tally: _Tally, points: Array, weights: Array, mass: Array) -> tuple[A
 
 def _add(
     tally: _Tally, points: Array, weights: Array, marks: Array, heights: Array, errors: Array | None
-) -> _Tally:
+) -> tuple[_Tally, Array]:
     usable = heights < jnp.inf
     heights = jnp.where(usable, heights, -jnp.inf)
     top = jnp.maximum(tally.top, small.largest(heights))
-    shrink, weights = jnp.exp(tally.top - top), weights * jnp.exp(heights - top)
+    shrink, weights = jnp.exp(tally.top - top), weights * elementary.exp(heights - top)
     mass, error = tally.mass * shrink, tally.error
     if errors is not None:
         error = error * shrink + small.total(weights * jnp.minimum(errors, 1e3))
@@ -84,7 +85,7 @@ def _add(
         kept = _highest(tally, points, heights)
     signature = tally.signature * shrink + marks.T @ weights
     broken = tally.broken | ~jnp.all(usable, axis=0)
-    return _Tally(top, mass + small.total(weights), error, signature, kept, broken, luck)
+    return _Tally(top, mass + small.total(weights), error, signature, kept, broken, luck), weights
 
 
 def sweep(task: Task, grid: Grid, keep: bool = False, lottery: Array | None = None) -> Sum:
@@ -93,20 +94,22 @@ def sweep(task: Task, grid: Grid, keep: bool = False, lottery: Array | None = No
     To `keep` a node is to keep the highest, or, given a uniform number per unit, to draw one.
     """
 
-    def add(numbers: Array, count: Array, state: tuple[_Tally, Array]) -> tuple[_Tally, Array]:
+    def add(numbers: Array, count: Array, state: tuple[_Tally, Block]) -> tuple[_Tally, Block]:
         points, weights = blocks.place(task, grid, numbers)
-        heights, errors = blocks.evaluate(task, points, count)
+        heights, errors = passes.evaluate(task, points, count)
         found = (points, weights, jax.vmap(grid.signature)(numbers), heights, errors)
-        return blocks.bookkeeping(task, grid, _add)(state[0], *found), heights
+        tally, masses = blocks.bookkeeping(task, grid, _add)(state[0], *found)
+        return tally, Block(points, masses)
 
     first, zeros, blank = jnp.zeros((), int), jnp.zeros(task.stage.size), blocks.blank(task, grid)
     signature = jnp.zeros((len(grid.signature(first)), len(zeros)))
     kept = task.stage.for_all(grid.node(first)[0]) if keep else None
     tally = _Tally(zeros - 1e300, zeros, zeros, signature, kept, zeros > 0, lottery)
-    tally, heights = blocks.fold(grid.count, len(blank), add, (tally, blank))
+    tally, last = blocks.fold(grid.count, len(blank.points), add, (tally, blank))
     top, mass, error, signature, kept, broken, _ = tally
     scale = jnp.where(mass > 0, 1 / mass, 0)
-    return Sum(top + jnp.log(mass), error * scale, signature * scale, kept, broken, heights)
+    last = Block(last.points, last.shares * scale)
+    return Sum(top + jnp.log(mass), error * scale, signature * scale, kept, broken, last)
 
 
 class Quantities(Protocol):
@@ -135,7 +138,7 @@ class Summed(NamedTuple):
     value: Array
     error: Array
     anchor: Array
-    heights: Array
+    last: Block
     log_volume: Any = 0.0
 
 
@@ -151,8 +154,8 @@ class SumStage(Stage):
         return grid
 
     def integrate(self, task: Task) -> Integral:
-        grid, value, error, anchor, heights, log_volume = self.adapt(lax.stop_gradient(task))
-        value = with_gradient(task, grid, value, anchor, heights)
+        grid, value, error, anchor, last, log_volume = self.adapt(lax.stop_gradient(task))
+        value = with_gradient(task, grid, value, anchor, last)
         return Integral(value + log_volume, error, anchor)
 
     def average(self, task: Task, quantities: Quantities) -> tuple[Integral, Any]:

@@ -68,6 +68,10 @@ class Integrand(Protocol):
     @property
     def stages(self) -> tuple["Stage", ...]: ...
 
+    @property
+    def bulk(self) -> float:
+        """The size of its largest array, or inf if it gains nothing from several points at once."""
+
     def log_density(self, points: tuple[Any, ...]) -> Array:
         """Sum by unit the terms of the last stage that has a point."""
 

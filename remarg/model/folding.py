@@ -1,0 +1,191 @@
+"""Sum a term over each unit's rows before the effects come in, where algebra allows.
+
+The sum of y (a + u) - exp(a + u) is Σ y a + u Σ y - exp(u) Σ exp(a). No effect reaches those three
+sums, so they are taken once, and a node then costs as much as one row for each unit. Squares are
+never expanded, because their parts would cancel.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import repeat
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from remarg.model.summation import Summation
+from remarg.program import host
+from remarg.program.build import Builder
+from remarg.program.graph import Graph, Op, Var
+
+_MOVES = ("broadcast_in_dim", "gather", "reshape", "slice", "squeeze", "transpose")
+_MOST_STEPS = 200  # of the search, which would otherwise be exponential in a long formula
+_SAFE_EXPONENT = 300.0  # short of this no shift is needed, and one would cost digits
+
+# A variable, and its flat position for each row; None if the rows are its own elements.
+_Read = tuple[Var, np.ndarray | None]
+
+
+class _Inseparable(Exception):
+    """Some step mixes rows and effects in a way that a sum cannot pass through."""
+
+
+def _times(factor: Any, x: Array) -> Array:
+    """Multiply, taking no rows of an undefined value to be zero."""
+    return factor * jnp.where((factor == 0) & ~jnp.isfinite(x), 0, x)
+
+
+def _take(array: Any, at: np.ndarray) -> Any:
+    if array.size == 1:
+        return array.reshape(())
+    in_order = array.size == at.size and np.array_equal(at.ravel(), np.arange(at.size))
+    return array.reshape(at.shape) if in_order else array.ravel()[at]
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """A term's elements, with the unit of each or -1, and the values of the graph's variables."""
+
+    graph: Graph
+    values: Mapping[Var, Array]
+    owner: np.ndarray
+    size: int
+    steps: Iterator[bool]
+
+    @cached_property
+    def _summation(self) -> Summation:
+        return Summation.of(self.owner, self.size)
+
+    def _sum(self, values: Any) -> Array:
+        return self._summation(jnp.broadcast_to(values, self.owner.shape))
+
+    def _steady(self, read: _Read, known: bool = False) -> Any:
+        array = (self.graph.values if known else self.values)[read[0]]
+        return array if read[1] is None else _take(array, read[1])
+
+    def _moves(self, read: _Read) -> bool:
+        return read[0] in self.graph.varying
+
+    def _step(self, read: _Read) -> tuple[Op, list[_Read]]:
+        """Return the elementwise step behind a variable, and where the rows read its inputs."""
+        graph, (var, at) = self.graph, read
+        op = graph.producer.get(var) if next(self.steps, False) else None
+
+        def positions(source: Var) -> np.ndarray:
+            return np.arange(graph.size(source)).reshape(graph.shapes[source])
+
+        def seen(moved: np.ndarray) -> np.ndarray:
+            moved = np.broadcast_to(moved, graph.shapes[var])
+            return moved if at is None else moved.ravel()[at]
+
+        if op is not None and op.name in host.ELEMENTWISE and op.name != "mark":
+            same = [graph.shapes[v] == graph.shapes[var] for v in op.inputs]
+            pairs = zip(op.inputs, same, strict=True)
+            return op, [(v, at if alike else seen(positions(v))) for v, alike in pairs]
+        if op is None or op.name not in _MOVES or not graph.values.keys() >= set(op.inputs[1:]):
+            raise _Inseparable
+        source, index = op.inputs[0], [graph.values[v] for v in op.inputs[1:]]
+        filled = op.params | {"fill_value": -1} if index else op.params
+        (moved,) = replace(op, params=filled).on_host([positions(source), *index])
+        if moved.min(initial=0) < 0:
+            raise _Inseparable
+        return Op("copy", jnp.asarray, {}, (source,)), [(source, seen(moved))]
+
+    def _by_unit(self, read: _Read) -> Array | None:
+        """Return a variable's value for each unit, if all of a unit's rows see the same one."""
+        var, at = read
+        if self.graph.size(var) == 1:
+            return self.values[var].reshape(())
+        if at is not None:
+            counted = self.owner >= 0
+            place = np.arange(self.size) % self.graph.size(var)
+            place[self.owner[counted]] = at[counted]
+            if np.array_equal(place[self.owner[counted]], at[counted]):
+                return _take(self.values[var], place)
+        if not self._moves(read):
+            return None
+        op, reads = self._step(read)
+        inputs = []
+        for each in sorted(reads, key=self._moves):
+            inputs.append((each, self._by_unit(each)))
+            if inputs[-1][1] is None:
+                return None
+        found = {each[0]: value for each, value in inputs}
+        return op.apply([jnp.broadcast_to(found[v], (self.size,)) for v in op.inputs])[0]
+
+    def _apart(self, read: _Read) -> tuple[Any, Any]:
+        """Write a variable as the sum of a steady value by row and a moving one by unit."""
+        if not self._moves(read):
+            return self._steady(read), 0.0
+        if (whole := self._by_unit(read)) is not None:
+            return 0.0, whole
+        op, reads = self._step(read)
+        if op.name not in ("add", "sub", "neg", "copy"):
+            raise _Inseparable
+        steady, moving = zip(*map(self._apart, reads), strict=True)
+        how = {"add": jnp.add, "sub": jnp.subtract, "neg": jnp.negative, "copy": jnp.asarray}
+        return how[op.name](*steady), how[op.name](*moving)
+
+    def _exponential(self, factor: Any, read: _Read) -> Array:
+        steady, moving = self._apart(read)
+        owner, counted = np.maximum(self.owner, 0), self.owner >= 0
+        steady = jnp.where(counted, steady, -jnp.inf)
+        top = jax.ops.segment_max(lax.stop_gradient(steady).ravel(), owner.ravel(), self.size)
+        top = jnp.where(jnp.abs(top) < _SAFE_EXPONENT, 0, top)
+        shifted = jnp.exp(steady - jnp.where(jnp.isfinite(top), top, 0)[owner])
+        return _times(self._sum(_times(factor, shifted)), jnp.exp(moving + top))
+
+    def total(self, read: _Read, factor: Any) -> Array:
+        """Return for each unit the sum of a variable times a steady factor."""
+        if not self._moves(read):
+            return self._sum(_times(factor, self._steady(read)))
+        if (whole := self._by_unit(read)) is not None:
+            return _times(self._sum(factor), whole)
+        op, reads = self._step(read)
+        name, first, last = op.name, reads[0], reads[-1]
+        if name in ("copy", "neg"):
+            return self.total(first, factor if name == "copy" else -factor)
+        if name in ("add", "sub"):
+            return self.total(first, factor) + self.total(last, factor if name == "add" else -factor)
+        if name == "exp":
+            return self._exponential(factor, first)
+        if name == "div" and not self._moves(last):
+            return self.total(first, factor / self._steady(last))
+        if name == "mul":
+            for one, other in [(first, last), (last, first)]:
+                if not self._moves(one):
+                    return self.total(other, factor * self._steady(one))
+            for one, other in [(first, last), (last, first)]:
+                if (whole := self._by_unit(one)) is not None:
+                    return _times(self.total(other, factor), whole)
+        if name in ("xlogy", "xlog1py") and first[0] in self.graph.values:
+            if (whole := self._by_unit(last)) is not None:
+                logarithm = (jnp.log if name == "xlogy" else jnp.log1p)(whole)
+                return _times(self._sum(factor * self._steady(first)), logarithm)
+        if name == "select_n" and first[0] in self.graph.values:
+            which = self._steady(first, known=True)
+            cases = [replace(self, owner=np.where(which == i, self.owner, -1)) for i in range(len(reads) - 1)]
+            return sum(rows.total(case, factor) for rows, case in zip(cases, reads[1:], strict=True))
+        raise _Inseparable
+
+
+def fold(graph: Graph, var: Var, owner: np.ndarray, size: int) -> Var | None:
+    """Add to a graph each unit's sum of a term, if that leaves no work by row for the nodes."""
+    if owner.size <= size:
+        return None
+    moving = [op for op in graph.needed([var]) if not graph.varying.isdisjoint(op.outputs)]
+    variables = list(dict.fromkeys([var, *(v for op in moving for v in op.inputs)]))
+
+    steps = repeat(True, _MOST_STEPS)
+
+    def summed(*values: Array) -> Array:
+        rows = _Rows(graph, dict(zip(variables, values, strict=True)), owner, size, steps)
+        return rows.total((var, None), 1.0)
+
+    try:
+        return Builder(graph).inline(summed, *variables)
+    except _Inseparable:
+        return None
