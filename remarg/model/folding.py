@@ -149,7 +149,9 @@ class _Rows:
         if name in ("copy", "neg"):
             return self.total(first, factor if name == "copy" else -factor)
         if name in ("add", "sub"):
-            return self.total(first, factor) + self.total(last, factor if name == "add" else -factor)
+            return self.total(first, factor) + self.total(
+                last, factor if name == "add" else -factor
+            )
         if name == "exp":
             return self._exponential(factor, first)
         if name == "div" and not self._moves(last):
@@ -167,8 +169,13 @@ class _Rows:
                 return _times(self._sum(factor * self._steady(first)), logarithm)
         if name == "select_n" and first[0] in self.graph.values:
             which = self._steady(first, known=True)
-            cases = [replace(self, owner=np.where(which == i, self.owner, -1)) for i in range(len(reads) - 1)]
-            return sum(rows.total(case, factor) for rows, case in zip(cases, reads[1:], strict=True))
+            cases = [
+                replace(self, owner=np.where(which == i, self.owner, -1))
+                for i in range(len(reads) - 1)
+            ]
+            return sum(
+                rows.total(case, factor) for rows, case in zip(cases, reads[1:], strict=True)
+            )
         raise _Inseparable
 
 

@@ -214,7 +214,9 @@ class Layout:
         if self._joint:
             flat = tuple(None if owner is None else owner.ravel() for owner in owners)
             summation = Summation.of(self._proved.owners[term], self.stages[0].size)
-            return [(Share(term, 0, summation, flat), var)] if self._proved.terms[term].units else []
+            return (
+                [(Share(term, 0, summation, flat), var)] if self._proved.terms[term].units else []
+            )
         outermost = self._blocks[0].factor
         if not self._proved.grouping.crossed and self._proved.terms[term].units:
             pairs = zip(self._blocks, owners, strict=True)

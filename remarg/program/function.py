@@ -73,7 +73,9 @@ class Function:
     def bulk(self) -> float:
         """The size of the largest array, or inf if some step is not plain vector arithmetic."""
         for op in self.code.ops:
-            if hasattr(op.how, "bind") and (op.name == "lgamma" or not host.version(op.name, op.params)):
+            if hasattr(op.how, "bind") and (
+                op.name == "lgamma" or not host.version(op.name, op.params)
+            ):
                 return np.inf
         return max((prod(shape) for shape, _ in self.code.kinds.values()), default=0)
 

@@ -63,7 +63,7 @@ class Rewriter:
 
     def _simplify(self, op: Op, shape: tuple[int, ...]) -> Var | None:
         graph, name, first, last = self.graph, op.name, op.inputs[0], op.inputs[-1]
-        if name in ("convert_element_type", "broadcast_in_dim", "copy"):
+        if name in ("convert_element_type", "broadcast_in_dim", "copy", "reshard"):
             return first
         if name == "select_n" and first in graph.values:
             which = host.compact(graph.values[first])

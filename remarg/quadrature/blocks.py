@@ -45,7 +45,7 @@ def width(task: Task, wanted: Any = None) -> int:
     dim, cells = task.stage.dim, task.stage.dim * task.stage.size
     if not isinstance(wanted, int):
         # A tiny integrand costs less than the bookkeeping of idle nodes would.
-        most = 256 if dim > 2 else 40 if is_tiny(task) else 64
+        most = 256 if dim > 2 else 32 if is_tiny(task) else 64
         wanted = np.clip(_CHEAP_CELLS // cells // LANES * LANES, LANES if dim == 1 else 32, most)
     return int(np.clip(_MOST_CELLS // cells, 1, wanted))
 
@@ -83,5 +83,3 @@ def _nodes(grid: Grid, numbers: Array) -> tuple[Array, Array]:
 def place(task: Task, grid: Grid, numbers: Array) -> tuple[Array, Array]:
     """Return points by node, coordinate and unit, and weights by node and unit."""
     return bookkeeping(task, grid, _nodes)(grid, numbers)
-
-

@@ -11,7 +11,7 @@ from remarg.program.pytree import record, static
 from remarg.quadrature import blocks, curvature, small
 from remarg.quadrature.blocks import Block
 from remarg.quadrature.climb import START, Local, climb
-from remarg.quadrature.curvature import Curvature
+from remarg.quadrature.passes import is_tiny
 from remarg.quadrature.product import HERMITE_SIZES, Product, hermite_rows
 from remarg.quadrature.survey import Peak, Survey, survey
 from remarg.quadrature.sweep import Summed, SumStage, sweep
@@ -31,19 +31,18 @@ class Continuous(SumStage):
         return np.full((self.dim, self.size), START)
 
     def ascend(self, task: Task, start: Array, tolerance: float = _PLACED) -> Peak:
-        def look(x: Array, last: Curvature) -> Local:
+        def look(x: Array, root: Array) -> Local:
             if task.innermost and not self.reverse_only:
                 value, gradient, shape = curvature.exact(task.log_density, x, False)
             else:
-                width = small.diagonal(last.root)
+                width = small.diagonal(root)
                 value, gradient, shape = curvature.differenced(
                     task.heavy(task.log_density), x, width
                 )
-            return Local(value, *shape.newton(gradient), shape.definite, shape)
+            return Local(value, *shape.newton(gradient), shape.definite, shape.root)
 
         root = jnp.broadcast_to(jnp.eye(self.dim)[..., None], (self.dim, *start.shape))
-        unit = Curvature(root, jnp.zeros(self.size), jnp.zeros(self.size, bool))
-        centre, local, _ = climb(look, start, self.size, tolerance, unit)
+        centre, local, _ = climb(look, start, self.size, tolerance, root)
         return Peak(centre, local.kept, local.value)
 
     def depth(self, task: Task) -> Array:
@@ -88,7 +87,7 @@ class Quadrature(Continuous):
 
     def _lattice(self, found: Survey, depth: Array) -> tuple[Array, Array]:
         """Return the ends and the stretch: evenly spaced for a Gaussian, less so for long tails."""
-        sds = small.diagonal(found.peak.shape.root)
+        sds = small.diagonal(found.peak.root)
         reach = jnp.maximum(found.reach, self.dim * found.far / sds)
         gaussian = jnp.sqrt(2 * depth)
         unit = jnp.minimum(1, jnp.minimum(*reach) / gaussian)
@@ -101,7 +100,7 @@ class Quadrature(Continuous):
         found = self.survey(task, effort.lattice)
         peak = found.peak
         ends, stretch = self._lattice(found, self.depth(task))
-        grid = Product(peak.centre, peak.shape.root, effort.nodes, None, None, ends, stretch)
+        grid = Product(peak.centre, peak.root, effort.nodes, None, None, ends, stretch)
         if effort.verify is False:
             if not effort.lattice:
                 grid = replace(grid, table=hermite_rows(effort.nodes), ends=None, stretch=None)
@@ -111,7 +110,7 @@ class Quadrature(Continuous):
         else:
             grid, value, error, last = self._refine(task, found, grid)
         value = jnp.where(peak.height > -jnp.inf, value, -jnp.inf)
-        return Summed(grid, value, error, peak.centre, last, peak.shape.log_volume)
+        return Summed(grid, value, error, peak.centre, last, peak.log_volume)
 
     def _first(self, task: Task, found: Survey, grid: Product, alive: Array) -> tuple[Any, ...]:
         """Choose the first rule, and the least lattice that resolves every known peak."""
@@ -119,12 +118,17 @@ class Quadrature(Continuous):
         digits = jnp.maximum(-jnp.log(task.tol) / 14, 0.5)
         smooth = small.largest(span * jnp.maximum(2.3 * grid.stretch * digits**0.5, 13 * digits))
         resolved = small.largest(span) * found.far / found.narrow
-        least = jnp.max(jnp.where(alive, jnp.maximum(smooth, resolved), 9))
-        least = jnp.clip(jnp.maximum(least + 2, effort.nodes), 9, self._most).astype(int)
+        smooth, least = (2 + jnp.max(jnp.where(alive, count, 9)) for count in (smooth, resolved))
+        if is_tiny(task):
+            # The guess errs on the safe side, and here a miss costs little.
+            smooth = jnp.where(smooth <= 1.28 * blocks.width(task), blocks.width(task), smooth)
+        least = jnp.clip(
+            jnp.maximum(jnp.maximum(smooth, least), effort.nodes), 9, self._most
+        ).astype(int)
         reach = small.largest(jnp.maximum(*found.reach))
         gentle = (reach < 1.7 * jnp.sqrt(2 * self.depth(task))) & (found.far == 0)
         # With one coordinate, a checked lattice costs no more than two Gauss-Hermite rules.
-        lattice = effort.lattice | (effort.verify & ~(jnp.all(gentle | ~alive) & (self.dim > 1)))
+        lattice = effort.lattice | (effort.verify & (self.dim == 1 or ~jnp.all(gentle | ~alive)))
         hermite = jnp.where(effort.tol < 1e-5, 9, 5)
         size = pick(effort.verify, jnp.where(lattice, least, hermite), effort.nodes)
         return lattice, size, least, resolved <= self._most
@@ -138,7 +142,9 @@ class Quadrature(Continuous):
         sizes = np.array([n for n in HERMITE_SIZES if n <= self._most])
 
         def grid_of(state: _Attempt) -> Product:
-            table = hermite_rows(state.size)
+            table = (
+                None if self.dim == 1 and task.effort.verify is True else hermite_rows(state.size)
+            )
             return replace(
                 base, size=state.size, table=table, lattice=state.lattice, ends=state.ends
             )
@@ -180,7 +186,9 @@ class Quadrature(Continuous):
 
         zeros = jnp.zeros(self.size)
         unknown = jnp.full((1 + 2 * self.dim, self.size), jnp.inf)
-        state = _Attempt(jnp.array(True), lattice, size, base.ends, zeros, zeros, unknown, None)
+        state = _Attempt(
+            jnp.array(True), jnp.asarray(lattice), size, base.ends, zeros, zeros, unknown, None
+        )
         state = state._replace(last=blocks.blank(task, replace(grid_of(state), checked=True)))
         state = lax.while_loop(lambda state: state.going, attempt, state)
         return grid_of(state), state.value, state.error, state.last

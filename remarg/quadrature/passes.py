@@ -67,7 +67,9 @@ def add_up(
             parts = jax.tree.map(lambda part: jnp.where(new, part, 0), parts)
         return jax.tree.map(lambda a, b: a + b.sum(-1), total, parts)
 
-    return task.heavy(whole if is_tiny(task) else partial(_walk, lanes, count, tables, visit))(total)
+    return task.heavy(whole if is_tiny(task) else partial(_walk, lanes, count, tables, visit))(
+        total
+    )
 
 
 @jax.jit

@@ -16,7 +16,8 @@ from remarg.quadrature.discrete import digits
 
 HERMITE_SIZES = (3, 5, 7, 9, 13, 19, 27)
 # Just short of the lattice's highest frequency, where an error cannot hide in its phase.
-_FREQUENCY = 0.875 * np.pi
+_PHASES = 0.875 * np.pi * np.arange(16)
+_WAVES = np.array([np.cos(_PHASES), np.sin(_PHASES)])
 
 
 @cache
@@ -98,7 +99,7 @@ class Product:
         if not self.checked:
             return jnp.zeros(0)
         index = self._digits(k)
-        waves = jnp.concatenate([jnp.cos(_FREQUENCY * index), jnp.sin(_FREQUENCY * index)])
+        waves = jnp.asarray(_WAVES).at[:, index & 15].get(mode="clip").ravel()
         if self.table is not None:
             z = self._tabled(index)[0]
             waves = jnp.where(self.lattice, waves, jnp.concatenate([z / 3, z * z / 10]))

@@ -136,7 +136,7 @@ class Sobol(Continuous):
             return going, following, summed
 
         first = jnp.where(least < 4 * _PILOT, least, _PILOT)
-        grid = Scatter(peak.centre, _turned(peak.shape.root), peak.shape.log_volume, first)
+        grid = Scatter(peak.centre, _turned(peak.root), peak.log_volume, first)
         zeros = jnp.zeros(self.size)
         blank = Summed(grid, zeros, zeros, peak.centre, blocks.blank(task, grid), zeros)
         return lax.while_loop(lambda state: state[0], attempt, (jnp.array(True), grid, blank))[2]

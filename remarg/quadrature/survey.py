@@ -9,7 +9,6 @@ import numpy as np
 from jax import Array, lax
 
 from remarg.quadrature import blocks, passes, small
-from remarg.quadrature.curvature import Curvature
 from remarg.quadrature.task import Task
 
 _RATIO = 1.5  # between the distances of successive probes
@@ -21,15 +20,19 @@ _RISING = 1e6  # puts a probe that is above its neighbours before all that merel
 
 
 class Peak(NamedTuple):
-    """A mode, the Gaussian that matches the integrand there, and the log integrand."""
+    """A mode, a triangular root of the covariance that matches there, and the log integrand."""
 
     centre: Array
-    shape: Curvature
+    root: Array
     height: Array
 
     @property
+    def log_volume(self) -> Array:
+        return small.total(jnp.log(small.diagonal(self.root)))
+
+    @property
     def mass(self) -> Array:
-        return self.height + self.shape.log_volume
+        return self.height + self.log_volume
 
 
 class Survey(NamedTuple):
@@ -95,7 +98,11 @@ def _follow_ray(
     task: Task, peak: Peak, ray: Array, depth: Array, ceiling: Array, lead: _Lead
 ) -> tuple[Array, _Lead]:
     """Probe both ways at growing distances. Return the reaches, and the best lead so far."""
-    thorough, alive, width = task.effort.verify, jnp.isfinite(peak.height), max(blocks.width(task), 2)
+    thorough, alive, width = (
+        task.effort.verify,
+        jnp.isfinite(peak.height),
+        max(blocks.width(task), 2),
+    )
     prior_end = (_PRIOR_RANGE + 2 * small.largest(abs(peak.centre))) / small.largest(abs(ray))
     farthest = jnp.exp(1.5 * jnp.max(depth) + 5)  # spends any tail as light as a Cauchy's
     first, size = jnp.where(thorough, 1.4, 3.15), min(width // 2, _USUAL_PROBES)
@@ -105,10 +112,14 @@ def _follow_ray(
     def probe(state: tuple[Array, Array, _Trail]) -> tuple[Array, Array, _Trail]:
         done, wanted, old = state
         count = jnp.minimum(wanted - done, size)
-        z = jnp.where(done + numbers < 0, done + numbers + 1, first * _RATIO ** (done + numbers))
+        z = jnp.where(
+            done + numbers < 0, done + numbers + 1, first * _RATIO**done * _RATIO**numbers
+        )
         offsets = (z[2:] * sides).ravel()
         if not passes.is_tiny(task):
-            offsets = jnp.append(offsets, offsets[-1] + np.zeros(width - 2 * size))  # to share the sums' code
+            offsets = jnp.append(
+                offsets, offsets[-1] + np.zeros(width - 2 * size)
+            )  # to share the sums' code
         heights = passes.evaluate(task, peak.centre + offsets[:, None, None] * ray, 2 * count)[0]
         value = heights[: 2 * size].reshape(size, 2, -1) - peak.height
         value = jnp.concatenate([old.value, jnp.where(value < jnp.inf, value, -jnp.inf)])
@@ -130,7 +141,10 @@ def _follow_ray(
         bent, lead = old.bent, old.lead
         if thorough is not False:
             bent, lead = lax.cond(jnp.any(rising | bent), look_closer, lambda: (old.bent, old.lead))
-        z, value, drop = (lax.dynamic_slice_in_dim(a, count, 2, allow_negative_indices=False) for a in (z, value, drop))
+        z, value, drop = (
+            lax.dynamic_slice_in_dim(a, count, 2, allow_negative_indices=False)
+            for a in (z, value, drop)
+        )
         more = (drop[1] < depth) | (thorough & ((drop[1] < _VALLEY) | (value[1] > value[0])))
         going, done = jnp.any(more & alive) & (z[1, 0, 0] < farthest), done + count
         wanted = jnp.where(going, jnp.maximum(wanted, done + 1 + done // 4), wanted)
@@ -145,12 +159,14 @@ def _follow_ray(
     return lax.while_loop(lambda state: state[0] < state[1], probe, state)[2][-2:]
 
 
-def _scout(task: Task, peak: Peak, depth: Array, wanted: Any, ceiling: Array) -> tuple[Array, _Lead]:
+def _scout(
+    task: Task, peak: Peak, depth: Array, wanted: Any, ceiling: Array
+) -> tuple[Array, _Lead]:
     """Follow each axis of the peak, and then the line through the prior's centre."""
     q, n = peak.centre.shape
-    rays = jnp.swapaxes(peak.shape.root, 0, 1)
+    rays = jnp.swapaxes(peak.root, 0, 1)
     if q > 1:
-        sds = small.total((peak.centre / small.diagonal(peak.shape.root)) ** 2)
+        sds = small.total((peak.centre / small.diagonal(peak.root)) ** 2)
         rays = jnp.concatenate([rays, (peak.centre * lax.rsqrt(sds + 1e-300))[None]])
 
     def follow(i: Array, state: tuple[Array, _Lead]) -> tuple[Array, _Lead]:
@@ -190,12 +206,12 @@ def survey(
         rounds, (old, _, far, narrow), lead = state
         new = ascend(lead.x)
         gap = jnp.abs(new.centre - old.centre)
-        apart = small.largest(gap / small.diagonal(old.shape.root)) > 1
+        apart = small.largest(gap / small.diagonal(old.root)) > 1
         distinct = apart & jnp.isfinite(old.height + new.height) & (lead.score > -jnp.inf)
         swap = (old.height == -jnp.inf) | (distinct & (new.mass > old.mass))
         main, other = _better(swap, new, old), _better(swap, old, new)
         matters = distinct & (other.mass > main.mass - depth)
-        widths, distance = small.diagonal(other.shape.root), small.largest(gap)
+        widths, distance = small.diagonal(other.root), small.largest(gap)
         far = jnp.where(swap & (far > 0), far + distance, far)
         far = jnp.where(matters, jnp.maximum(far, distance + 7 * small.largest(widths)), far)
         narrow = jnp.where(matters, jnp.minimum(narrow, small.fold(jnp.minimum, widths)), narrow)
@@ -207,6 +223,6 @@ def survey(
         rounds, _, lead = state
         return (rounds == 0) | (thorough & (rounds < _MOST_CLIMBS) & jnp.any(lead.score > -jnp.inf))
 
-    nowhere = Peak(start, Curvature(jnp.ones((q, q, n)), zeros, zeros > 0), zeros - jnp.inf)
+    nowhere = Peak(start, jnp.ones((q, q, n)), zeros - jnp.inf)
     blank = Survey(nowhere, jnp.ones((2, q, n)), zeros, zeros + jnp.inf)
     return lax.while_loop(unfinished, again, (jnp.zeros((), int), blank, _Lead(zeros, start)))[1]

@@ -15,6 +15,7 @@ from remarg.quadrature.fisher import NEGLIGIBLE, with_gradient
 from remarg.quadrature.task import Integral, Stage, Task
 
 _GOLDEN = 0.6180339887498949
+_ZERO = -1e305
 
 
 class Sum(NamedTuple):
@@ -71,8 +72,8 @@ def _drawn(tally: _Tally, points: Array, weights: Array, mass: Array) -> tuple[A
 def _add(
     tally: _Tally, points: Array, weights: Array, marks: Array, heights: Array, errors: Array | None
 ) -> tuple[_Tally, Array]:
-    usable = heights < jnp.inf
-    heights = jnp.where(usable, heights, -jnp.inf)
+    # A true zero is kept finite, so that the least height tells whether any was NaN.
+    heights = jnp.where(heights < jnp.inf, jnp.where(heights < _ZERO, _ZERO, heights), -jnp.inf)
     top = jnp.maximum(tally.top, small.largest(heights))
     shrink, weights = jnp.exp(tally.top - top), weights * elementary.exp(heights - top)
     mass, error = tally.mass * shrink, tally.error
@@ -84,7 +85,7 @@ def _add(
     elif kept is not None:
         kept = _highest(tally, points, heights)
     signature = tally.signature * shrink + marks.T @ weights
-    broken = tally.broken | ~jnp.all(usable, axis=0)
+    broken = tally.broken | (small.fold(jnp.minimum, heights) < _ZERO)
     return _Tally(top, mass + small.total(weights), error, signature, kept, broken, luck), weights
 
 
