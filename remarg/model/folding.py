@@ -7,7 +7,7 @@ never expanded, because their parts would cancel.
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import repeat
 from typing import Any
 
@@ -19,6 +19,7 @@ from jax import Array, lax
 from remarg.model.summation import Summation
 from remarg.program import host
 from remarg.program.build import Builder
+from remarg.program.elementary import product_or_zero
 from remarg.program.graph import Graph, Op, Var
 
 _MOVES = ("broadcast_in_dim", "gather", "reshape", "slice", "squeeze", "transpose")
@@ -33,9 +34,8 @@ class _Inseparable(Exception):
     """Some step mixes rows and effects in a way that a sum cannot pass through."""
 
 
-def _times(factor: Any, x: Array) -> Array:
-    """Multiply, taking no rows of an undefined value to be zero."""
-    return factor * jnp.where((factor == 0) & ~jnp.isfinite(x), 0, x)
+def _times_log(factor: Any, x: Array) -> Array:
+    return factor * jnp.log(jnp.where((factor == 0) & ~((x > 0) & (x < jnp.inf)), 1, x))
 
 
 def _take(array: Any, at: np.ndarray) -> Any:
@@ -136,14 +136,28 @@ class _Rows:
         top = jax.ops.segment_max(lax.stop_gradient(steady).ravel(), owner.ravel(), self.size)
         top = jnp.where(jnp.abs(top) < _SAFE_EXPONENT, 0, top)
         shifted = jnp.exp(steady - jnp.where(jnp.isfinite(top), top, 0)[owner])
-        return _times(self._sum(_times(factor, shifted)), jnp.exp(moving + top))
+        return product_or_zero(self._sum(product_or_zero(factor, shifted)), jnp.exp(moving + top))
+
+    def _logarithm(self, factor: Any, read: _Read) -> Array:
+        if not self._moves(read):
+            return self._sum(_times_log(factor, self._steady(read)))
+        if (whole := self._by_unit(read)) is not None:
+            return _times_log(self._sum(factor), whole)
+        op, reads = self._step(read)
+        if op.name == "copy" or (op.name == "mul" and any(map(self._is_positive, op.inputs))):
+            return reduce(jnp.add, [self._logarithm(factor, each) for each in reads])
+        raise _Inseparable
+
+    def _is_positive(self, var: Var) -> bool:
+        op = self.graph.made_by(var, "exp", "mark", *_MOVES)
+        return op is not None and (op.name == "exp" or self._is_positive(op.inputs[0]))
 
     def total(self, read: _Read, factor: Any) -> Array:
         """Return for each unit the sum of a variable times a steady factor."""
         if not self._moves(read):
-            return self._sum(_times(factor, self._steady(read)))
+            return self._sum(product_or_zero(factor, self._steady(read)))
         if (whole := self._by_unit(read)) is not None:
-            return _times(self._sum(factor), whole)
+            return product_or_zero(self._sum(factor), whole)
         op, reads = self._step(read)
         name, first, last = op.name, reads[0], reads[-1]
         if name in ("copy", "neg"):
@@ -162,11 +176,11 @@ class _Rows:
                     return self.total(other, factor * self._steady(one))
             for one, other in [(first, last), (last, first)]:
                 if (whole := self._by_unit(one)) is not None:
-                    return _times(self.total(other, factor), whole)
-        if name in ("xlogy", "xlog1py") and first[0] in self.graph.values:
-            if (whole := self._by_unit(last)) is not None:
-                logarithm = (jnp.log if name == "xlogy" else jnp.log1p)(whole)
-                return _times(self._sum(factor * self._steady(first)), logarithm)
+                    return product_or_zero(self.total(other, factor), whole)
+        if name == "log":
+            return self._logarithm(factor, first)
+        if name == "xlogy" and not self._moves(first):
+            return self._logarithm(factor * self._steady(first), last)
         if name == "select_n" and first[0] in self.graph.values:
             which = self._steady(first, known=True)
             cases = [

@@ -28,8 +28,8 @@ def minimum_from_right(x: Array, bound: Array) -> Array:
 
 
 def product_or_zero(factor: Array, x: Array) -> Array:
-    """Multiply, taking zero times an overflow to be zero."""
-    return factor * jnp.where(factor == 0, 0, x)
+    """Multiply, taking zero times an overflow or a NaN to be zero."""
+    return factor * jnp.where((factor == 0) & ~jnp.isfinite(x), 0, x)
 
 
 def xlogy(x: Array, y: Array) -> Array:
@@ -111,12 +111,12 @@ def remarg_exp(x: Array) -> Array:
     return lax.div(*_exp_ratio(jnp.where(x > _OVERFLOW, _OVERFLOW, x)))
 
 
-_exp = jax.custom_jvp(remarg_exp)
-_exp.defjvps(lambda tangent, value, _: tangent * value)
-
-
 def exp(x: Array) -> Array:
-    return _exp(x) if x.dtype == jnp.float64 else lax.exp(x)
+    return remarg_exp(x) if x.dtype == jnp.float64 else lax.exp(x)
+
+
+def logistic(x: Array) -> Array:
+    return 1 / (1 + exp(-x))
 
 
 @jax.custom_jvp

@@ -71,13 +71,11 @@ class Function:
 
     @property
     def bulk(self) -> float:
-        """The size of the largest array, or inf if some step is not plain vector arithmetic."""
-        for op in self.code.ops:
-            if hasattr(op.how, "bind") and (
-                op.name == "lgamma" or not host.version(op.name, op.params)
-            ):
-                return np.inf
-        return max((prod(shape) for shape, _ in self.code.kinds.values()), default=0)
+        """The length of the largest array, or inf unless this is plain arithmetic on vectors."""
+        largest = max((shape for shape, _ in self.code.kinds.values()), key=prod, default=())
+        steps = [op for op in self.code.ops if hasattr(op.how, "bind")]
+        plain = all(op.name != "lgamma" and host.version(op.name, op.params) for op in steps)
+        return prod(largest) if plain and prod(largest) == max(largest, default=1) else np.inf
 
     @property
     def reverse_only(self) -> bool:

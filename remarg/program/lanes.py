@@ -12,8 +12,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Literal
 
-from remarg.program import host, jaxprs
+from remarg.program import elementary, host, jaxprs
 
+_VECTORISED = {"exp": elementary.exp, "logistic": elementary.logistic}  # XLA's would not be
 _Value = tuple[Any, bool]  # an array, and whether it has lanes
 
 
@@ -29,6 +30,8 @@ def _step(eqn: Any, inputs: list[_Value], lanes: int) -> list[Any]:
     name, params = eqn.primitive.name, eqn.params
     arrays, laned = map(list, zip(*inputs, strict=True))
     shape, numbers = (*eqn.outvars[0].aval.shape, lanes), params.get("dimension_numbers")
+    if name in _VECTORISED:
+        return [_VECTORISED[name](*arrays)]
     if name in host.ELEMENTWISE or name in ("convert_element_type", "integer_pow"):
         for i, array in enumerate(arrays):
             if jnp.shape(array) != shape or not laned[i]:

@@ -86,8 +86,6 @@ class Rewriter:
             return graph.elementwise(
                 "log1p_exp", elementary.log1p_exp, *graph.producer[first].inputs
             )
-        if name == "exp" and first in graph.varying:
-            return graph.elementwise(name, elementary.exp, first)
         if name in _LOGARITHMS and first in graph.varying:
             return graph.elementwise(name, _LOGARITHMS[name], first)
         if name == "gather" and last in graph.values and first in graph.varying:

@@ -29,9 +29,8 @@ def is_tiny(task: Task) -> bool:
 
 def _lanes(task: Task, nodes: int) -> int:
     # With one element for each unit, the units themselves fill the vectors.
-    if not task.innermost or not task.stage.size < task.integrand.bulk <= _CACHED // LANES:
-        return 1
-    return min(LANES, 1 << (nodes - 1).bit_length())
+    fits = task.innermost and task.stage.size < task.integrand.bulk <= _CACHED // LANES
+    return LANES if fits and 2 * nodes > LANES else 1
 
 
 def _walk(lanes: int, count: Array, tables: Sequence[Array], visit: _Visit, state: Any) -> Any:
