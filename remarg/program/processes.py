@@ -1,10 +1,12 @@
 """Work that is spread over threads, and sums over the processes of a distributed run."""
 
+import gc
 import os
 import pickle
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
@@ -31,6 +33,18 @@ def in_threads(function: Callable[..., T], items: Iterable[Any]) -> list[T]:
     if len(items) < 2 or threading.current_thread().name.startswith("remarg"):
         return list(map(function, items))
     return list(_pool("running").map(function, items))
+
+
+@contextmanager
+def uncollected() -> Iterator[None]:
+    """Pause the cycle collector. Tracing makes many lasting objects, which set off full passes."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def add_up(values: np.ndarray) -> np.ndarray:

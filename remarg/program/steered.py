@@ -54,11 +54,9 @@ def _is_marked(eqn: Any) -> bool:
 
 
 def _is_light(eqn: Any) -> bool:
-    return all(
-        (jaxprs.inlined(e) is not None or host.version(e.primitive.name, e.params))
-        and all(var.aval.size <= _SMALL for var in e.outvars)
-        for e in _equations(eqn)
-    )
+    steps = [e for e in _equations(eqn) if jaxprs.inlined(e) is None]
+    large = sum(any(var.aval.size > _SMALL for var in e.outvars) for e in steps)
+    return large <= 1 and all(host.version(e.primitive.name, e.params) for e in steps)
 
 
 class _Keyed:
@@ -241,8 +239,9 @@ class _Plan:
 @lru_cache(_PLANS)
 def _plan(function: Any, tree: Any, kinds: tuple[Any, ...], device: Any) -> tuple[_Plan, Any]:
     arguments = tree.unflatten([jax.ShapeDtypeStruct(*kind) for kind in kinds])
-    jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    return _Plan(jaxpr, device), jax.tree.structure(results)
+    with processes.uncollected():
+        jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*arguments)
+        return _Plan(jaxpr, device), jax.tree.structure(results)
 
 
 def steered(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -146,11 +146,16 @@ class Quadrature(Continuous):
                 None if self.dim == 1 and task.effort.verify is True else hermite_rows(state.size)
             )
             return replace(
-                base, size=state.size, table=table, lattice=state.lattice, ends=state.ends
+                base,
+                size=state.size,
+                table=table,
+                lattice=state.lattice,
+                ends=state.ends,
+                checked=True,
             )
 
         def attempt(state: _Attempt) -> _Attempt:
-            grid = replace(grid_of(state), checked=True)
+            grid = grid_of(state)
             result = sweep(task, grid)
             spacing, beyond = grid.errors(result.signature)
             # NaN nodes were dropped. The jump that this leaves measures the mass beside them.
@@ -189,7 +194,7 @@ class Quadrature(Continuous):
         state = _Attempt(
             jnp.array(True), jnp.asarray(lattice), size, base.ends, zeros, zeros, unknown, None
         )
-        state = state._replace(last=blocks.blank(task, replace(grid_of(state), checked=True)))
+        state = state._replace(last=blocks.blank(task, grid_of(state)))
         state = lax.while_loop(lambda state: state.going, attempt, state)
         return grid_of(state), state.value, state.error, state.last
 

@@ -5,7 +5,6 @@ the cache takes a vector's worth, and a tiny one takes the whole table.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import jax
@@ -14,12 +13,13 @@ import numpy as np
 from jax import Array, lax
 
 from remarg.program.lanes import side_by_side
+from remarg.program.steered import kernel
 from remarg.quadrature.task import Task
 
 LANES = 8  # the float64s in the widest vector
 _CACHED = 2**18  # elements of one array, in all lanes
 _TINY = 128  # units
-_Visit = Callable[[Array, Any, Any], Any]
+_LONG = 100_000  # elements
 
 
 def is_tiny(task: Task) -> bool:
@@ -27,75 +27,65 @@ def is_tiny(task: Task) -> bool:
     return task.innermost and task.integrand.bulk <= task.stage.size <= _TINY
 
 
-def _lanes(task: Task, nodes: int) -> int:
-    # With one element for each unit, the units themselves fill the vectors.
+def lanes(task: Task) -> int:
+    """Return how many nodes go side by side. With one element each, the units fill the vectors."""
     fits = task.innermost and task.stage.size < task.integrand.bulk <= _CACHED // LANES
-    return LANES if fits and 2 * nodes > LANES else 1
+    return LANES if fits else 1
 
 
-def _walk(lanes: int, count: Array, tables: Sequence[Array], visit: _Visit, state: Any) -> Any:
-    """Apply `visit(i, rows, state)` to groups of rows, side by side. The last row fills a group.
+def _pass(
+    task: Task, function: Callable[..., Any], tables: Sequence[Array], count: Array, total: Any
+) -> tuple[Any, Any]:
+    """Apply a function, which gives an addend and a result, to the first `count` rows of tables.
 
-    Each is read a step ahead, or XLA would look it up again for every element that uses it.
+    Return the total and the table of results. Some later rows may count too, and the rest give 0.
     """
+    size = 1 if len(tables[0]) % LANES else lanes(task)
 
-    def rows(i: Any) -> list[Array]:
-        numbers = i * lanes + np.arange(lanes)
-        read = [table.at[numbers].get(mode="clip", wrap_negative_indices=False) for table in tables]
-        return [jnp.moveaxis(group, 0, -1) for group in read]
+    def whole(total: Any) -> tuple[Any, Any]:
+        parts, results = jax.vmap(function)(*tables)
+        return jax.tree.map(lambda a, b: a + b.sum(0), total, parts), results
 
-    def step(i: Array, carried: tuple[Any, Any]) -> tuple[Any, Any]:
-        return rows(i + 1), visit(i, *carried)
+    def group(total: Any, rows: Sequence[Array]) -> tuple[Any, Any]:
+        parts, results = side_by_side(function, *rows)
+        return jax.tree.map(lambda a, b: a + b.sum(-1), total, parts), results
 
-    return lax.fori_loop(0, lax.div(count + (lanes - 1), lanes), step, (rows(0), state))[1]
+    # Compiling the loop takes longer than Python does to run it over a few long passes.
+    few = task.innermost and task.stage.dim == 1 and _LONG <= task.integrand.bulk < np.inf
+    work = (kernel if few else jax.jit)(group)
+
+    def step(total: Any, item: tuple[Array, Sequence[Array]]) -> tuple[Any, Any]:
+        # A branch also keeps XLA from fusing the integrand with the tables, which it does badly.
+        kinds = work.eval_shape(total, item[1])[1]
+        skip = lambda total, _: (total, jax.tree.map(jnp.zeros_like, kinds))  # noqa: E731
+        return lax.cond(item[0] < count, work, skip, total, item[1])
+
+    def in_groups(total: Any) -> tuple[Any, Any]:
+        groups = [jnp.moveaxis(a.reshape(-1, size, *a.shape[1:]), 1, -1) for a in tables]
+        total, results = lax.scan(step, total, (np.arange(0, len(tables[0]), size), groups))
+        return total, jax.tree.map(
+            lambda a: jnp.moveaxis(a, -1, 1).reshape(-1, *a.shape[1:-1]), results
+        )
+
+    if few:
+        return in_groups(total)
+    return task.heavy(whole if is_tiny(task) else in_groups)(total)
 
 
 def add_up(
     task: Task, function: Callable[..., Any], tables: Sequence[Array], count: Array, total: Any
 ) -> Any:
     """Add to a total the function of each row of some tables. It must be 0 from row `count` on."""
-    lanes = _lanes(task, len(tables[0]))
-
-    def whole(total: Any) -> Any:
-        return jax.tree.map(lambda a, b: a + b.sum(0), total, jax.vmap(function)(*tables))
-
-    def visit(i: Array, rows: Sequence[Array], total: Any) -> Any:
-        parts = side_by_side(function, *rows)
-        if len(tables[0]) % lanes:
-            new = i * lanes + np.arange(lanes) < count
-            parts = jax.tree.map(lambda part: jnp.where(new, part, 0), parts)
-        return jax.tree.map(lambda a, b: a + b.sum(-1), total, parts)
-
-    return task.heavy(whole if is_tiny(task) else partial(_walk, lanes, count, tables, visit))(
-        total
-    )
+    return _pass(task, lambda *rows: (function(*rows), None), tables, count, total)[0]
 
 
 @jax.jit
 def evaluate(task: Task, points: Array, count: Array) -> tuple[Array, Array | None]:
     """Return the log integrand at the first `count` points, then -inf, and any inner errors."""
-    lanes, size = _lanes(task, len(points)), task.stage.size
 
-    def at(x: Array) -> tuple[Array, Array | None]:
+    def at(x: Array) -> tuple[None, tuple[Array, Array | None]]:
         value, error, _ = task(task.stage.for_all(x))
-        return value, None if task.innermost else error
+        return None, (value, None if task.innermost else error)
 
-    def write(i: Array, tables: Any, rows: Any) -> Any:
-        put = partial(lax.dynamic_update_index_in_dim, axis=0, allow_negative_indices=False)
-        return jax.tree.map(lambda table, row: put(table, row.T, i), tables, rows)
-
-    def visit(i: Array, rows: Sequence[Array], state: tuple[Any, ...]) -> tuple[Any, ...]:
-        # Written a step late, or XLA would fuse the integrand with the write, and not vectorise it.
-        return i, write(*state), side_by_side(at, *rows)
-
-    def in_groups(count: Array) -> Any:
-        shapes = [(-(-len(points) // lanes), lanes, size), (size, lanes)]
-        blanks = [(a, None if task.innermost else a) for a in map(jnp.zeros, shapes)]
-        tables = write(*_walk(lanes, count, [points], visit, (0 * count, *blanks)))
-        return jax.tree.map(lambda table: table.reshape(-1, size)[: len(points)], tables)
-
-    def tabulate(count: Array) -> tuple[Array, Any]:
-        heights, errors = jax.vmap(at)(points) if is_tiny(task) else in_groups(count)
-        return jnp.where(np.arange(len(points))[:, None] < count, heights, -jnp.inf), errors
-
-    return task.heavy(tabulate)(count)
+    heights, errors = _pass(task, at, [points], count, None)[1]
+    return jnp.where(np.arange(len(points))[:, None] < count, heights, -jnp.inf), errors
