@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from remarg.program import runs
 from remarg.program.pytree import record, static
 from remarg.quadrature import small
 
@@ -34,7 +35,7 @@ class Summation:
             along = np.arange(size).reshape([-1] + [1] * (owner.ndim - axis - 1))
             if owner.shape[axis] == size and np.all((owner == along) | absent):
                 return cls(size, axis, None, counted)
-        return cls(size, None, np.maximum(owner, 0).astype(np.int32).ravel(), counted)
+        return cls(size, None, runs.dealt(owner.ravel(), size), counted)
 
     def kept(self, values: Array) -> Array:
         return values if self.counted is None else jnp.where(self.counted, values, 0)
@@ -42,7 +43,7 @@ class Summation:
     def __call__(self, values: Array) -> Array:
         values = self.kept(values)
         if self.axis is None:
-            return jax.ops.segment_sum(
-                values.ravel(), self.owner, self.size, mode="promise_in_bounds"
-            )
+            size = self.size * runs.copies(values.size, self.size)
+            sums = jax.ops.segment_sum(values.ravel(), self.owner, size, mode="promise_in_bounds")
+            return small.total(sums.reshape(-1, self.size))
         return small.total(jnp.moveaxis(values, self.axis, -1).reshape(-1, self.size))

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from remarg.program import host, jaxprs
+from remarg.program import host, jaxprs, runs
 from remarg.program.graph import Graph, Op, Shape, Var, needed
 from remarg.program.pytree import record, static
 from remarg.program.steered import kernel
@@ -115,7 +115,7 @@ def stage(
         # A broadcast is free inside a loop, and its gradient is cheaper to accumulate there.
         late_step = op.name == "broadcast_in_dim" or not moving.isdisjoint(op.outputs)
         if late_step and not used.isdisjoint(op.outputs):
-            inner.append(op)
+            inner.append(runs.deal_gather(graph, op))
             used.update(op.inputs)
     after, hoisted = _function(graph, inner[::-1], late, outputs)
     return Staged(extract(graph, early, hoisted, early.values()), after)

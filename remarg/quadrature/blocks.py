@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from remarg.program.steered import kernel
-from remarg.quadrature.passes import LANES, is_tiny, lanes
+from remarg.quadrature.passes import LANES, is_long, is_tiny, lanes
 from remarg.quadrature.task import Task
 
 # In coordinates of all units at all nodes of a block.
@@ -45,7 +45,7 @@ def width(task: Task, wanted: Any = None) -> int:
     dim, cells = task.stage.dim, task.stage.dim * task.stage.size
     if not isinstance(wanted, int):
         # A tiny integrand costs less than the bookkeeping of idle nodes would.
-        most = 256 if dim > 2 else 32 if is_tiny(task) else 64
+        most = 256 if dim > 2 else 32 if is_tiny(task) else 16 if is_long(task) else 64
         wanted = np.clip(_CHEAP_CELLS // cells // LANES * LANES, LANES if dim == 1 else 32, most)
     elif 2 * wanted > lanes(task):
         wanted += -wanted % lanes(task)

@@ -27,6 +27,11 @@ def is_tiny(task: Task) -> bool:
     return task.innermost and task.integrand.bulk <= task.stage.size <= _TINY
 
 
+def is_long(task: Task) -> bool:
+    """Tell whether there will be few passes, each over many rows."""
+    return task.innermost and task.stage.dim == 1 and _LONG <= task.integrand.bulk < np.inf
+
+
 def lanes(task: Task) -> int:
     """Return how many nodes go side by side. With one element each, the units fill the vectors."""
     fits = task.innermost and task.stage.size < task.integrand.bulk <= _CACHED // LANES
@@ -51,8 +56,7 @@ def _pass(
         return jax.tree.map(lambda a, b: a + b.sum(-1), total, parts), results
 
     # Compiling the loop takes longer than Python does to run it over a few long passes.
-    few = task.innermost and task.stage.dim == 1 and _LONG <= task.integrand.bulk < np.inf
-    work = (kernel if few else jax.jit)(group)
+    work = (kernel if is_long(task) else jax.jit)(group)
 
     def step(total: Any, item: tuple[Array, Sequence[Array]]) -> tuple[Any, Any]:
         # A branch also keeps XLA from fusing the integrand with the tables, which it does badly.
@@ -67,7 +71,7 @@ def _pass(
             lambda a: jnp.moveaxis(a, -1, 1).reshape(-1, *a.shape[1:-1]), results
         )
 
-    if few:
+    if is_long(task):
         return in_groups(total)
     return task.heavy(whole if is_tiny(task) else in_groups)(total)
 
