@@ -16,6 +16,7 @@ from remarg.program.graph import Graph, Op, Var
 
 Inline = Callable[..., Var]
 _SHORT = 4  # sums over so few entries are written out, which lets XLA fuse them
+_NARROW = 16  # columns
 _MANY = 1000  # elements; on fewer, short rows cost nothing to speak of
 
 _LIBRARY: dict[str, Callable[..., Any]] = {
@@ -94,8 +95,10 @@ class Rewriter:
             return self._short_sum(first, op.params["axes"])
         if name == "slice" and first in graph.varying and shape[-1:] == (1,):
             return self._column_first(op, shape)
-        if name == "dot_general" and not graph.varying.isdisjoint(op.inputs):
-            return self._contract(op)
+        if name == "dot_general":
+            return (
+                self._by_columns(op) if graph.varying.isdisjoint(op.inputs) else self._contract(op)
+            )
         return None
 
     def _library_call(self, op: Op, dtype: Any) -> Var | None:
@@ -208,6 +211,16 @@ class Rewriter:
             return None
         masked = self.inline(lambda factor, x: jnp.where(factor == 0, 0.0, x), factor, x)
         return graph.elementwise("mul", jnp.multiply, factor, masked)
+
+    def _by_columns(self, op: Op) -> Var | None:
+        """Store a tall, narrow design matrix by columns, along which a product is much faster."""
+        graph, (matrix, vector) = self.graph, op.inputs
+        shape = graph.shapes[matrix]
+        if op.params["dimension_numbers"] != (((1,), (0,)), ((), ())) or matrix not in graph.values:
+            return None
+        if len(shape + graph.shapes[vector]) != 3 or shape[0] < _MANY or shape[1] > _NARROW:
+            return None
+        return self.inline(lambda x, y: y @ x.T, matrix, vector)
 
     def _contract(self, op: Op) -> Var | None:
         graph = self.graph

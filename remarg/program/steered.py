@@ -5,14 +5,17 @@ has hundreds of small steps round a few heavy ones. So outside any JAX transform
 program is interpreted in numpy, and only the parts marked by `kernel` are compiled.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache, wraps
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import Literal, jaxpr_as_fun
+from jax.sharding import get_abstract_mesh, use_abstract_mesh
 
 from remarg.errors import RemargError
 from remarg.program import host, jaxprs, processes
@@ -22,7 +25,9 @@ _KERNEL = "remarg_kernel"
 _RETYPING = ("broadcast_in_dim", "convert_element_type")
 _SMALL = 5000  # elements; numpy runs a kernel's steps on fewer about as fast as XLA would
 COMPILER_OPTIONS = {"xla_cpu_prefer_vector_width": 512}  # a fifth faster where the CPU has it
+_ON_ONE_CORE = {"xla_cpu_parallel_codegen_split_count": 1}  # the others are tracing or compiling
 _PLANS, _KERNELS = 256, 1024
+_DEVICE: ContextVar[Any] = ContextVar("the device of the plan being traced", default=None)
 Step = tuple[Callable[..., Any], Sequence[int], int | Sequence[int]]
 
 
@@ -42,6 +47,30 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
     marked.__name__ = _KERNEL
     return jax.jit(marked)
+
+
+def early_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Mark a kernel that is not differentiated, so that it can compile while the rest is traced."""
+
+    def run(*args: Any) -> Any:
+        if (device := _DEVICE.get()) is None:
+            return kernel(function)(*args)
+        closed, results = jax.make_jaxpr(kernel(function), return_shape=True)(*args)
+        for eqn in filter(_is_marked, jaxprs.parts(closed)[0].eqns):
+            if not _is_light(eqn):
+                _compile(_Keyed(eqn, range(len(eqn.outvars)), device))
+        return jax.tree.structure(results).unflatten(jaxpr_as_fun(closed)(*jax.tree.leaves(args)))
+
+    return run
+
+
+@contextmanager
+def _planning_for(device: Any) -> Iterator[None]:
+    token = _DEVICE.set(device)
+    try:
+        yield
+    finally:
+        _DEVICE.reset(token)
 
 
 def _equations(eqn: Any) -> list[Any]:
@@ -83,9 +112,9 @@ def _compile(keyed: _Keyed) -> Future:
         return [results[i] for i in keyed.wanted]
 
     kinds = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in eqn.invars]
-    with jax.default_device(keyed.device):
+    with jax.core.eval_context(), jax.default_device(keyed.device):
         lowered = jax.jit(apply).lower(*kinds)
-    return processes.in_background(lowered.compile, COMPILER_OPTIONS)
+    return processes.in_background(lowered.compile, COMPILER_OPTIONS | _ON_ONE_CORE)
 
 
 def _run(steps: Sequence[Step], slots: list[Any]) -> None:
@@ -239,7 +268,8 @@ class _Plan:
 @lru_cache(_PLANS)
 def _plan(function: Any, tree: Any, kinds: tuple[Any, ...], device: Any) -> tuple[_Plan, Any]:
     arguments = tree.unflatten([jax.ShapeDtypeStruct(*kind) for kind in kinds])
-    with processes.uncollected():
+    # Backward passes set the mesh, and would miss JAX's caches if it were not set already.
+    with processes.uncollected(), use_abstract_mesh(get_abstract_mesh()), _planning_for(device):
         jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*arguments)
         return _Plan(jaxpr, device), jax.tree.structure(results)
 

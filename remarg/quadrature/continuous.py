@@ -33,7 +33,7 @@ class Continuous(SumStage):
     def ascend(self, task: Task, start: Array, tolerance: float = _PLACED) -> Peak:
         def look(x: Array, root: Array) -> Local:
             if task.innermost and not self.reverse_only:
-                value, gradient, shape = curvature.exact(task.log_density, x, False)
+                value, gradient, shape = curvature.exact(task.log_density, x, False, frozen=True)
             else:
                 width = small.diagonal(root)
                 value, gradient, shape = curvature.differenced(

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from remarg.program.pytree import record
-from remarg.program.steered import kernel
+from remarg.program.steered import early_kernel, kernel
 from remarg.quadrature import small
 
 LogDensity = Callable[[Array], Array]
@@ -49,10 +49,11 @@ def _fit(hessian: Array) -> Curvature:
     return Curvature(*small.inverse_root(-hessian))
 
 
-def exact(f: LogDensity, x: Array, reverse_only: bool) -> tuple[Array, Array, Curvature]:
+def exact(
+    f: LogDensity, x: Array, reverse_only: bool, frozen: bool = False
+) -> tuple[Array, Array, Curvature]:
     """Differentiate twice."""
 
-    @kernel
     def derivatives(x: Array) -> tuple[Array, Array, Array]:
         column: Callable[[Array], Any]
         if reverse_only:
@@ -65,7 +66,7 @@ def exact(f: LogDensity, x: Array, reverse_only: bool) -> tuple[Array, Array, Cu
             return value, gradient, jnp.stack([column(d) for d in directions])
         return value, gradient, lax.map(jax.checkpoint(column), directions)
 
-    value, gradient, hessian = derivatives(x)
+    value, gradient, hessian = (early_kernel if frozen else kernel)(derivatives)(x)
     return value, gradient, _fit(hessian)
 
 

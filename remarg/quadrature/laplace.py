@@ -5,7 +5,7 @@ as is Gauss-Hermite with a fixed number of nodes.
 """
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from remarg.quadrature import blocks, bordered, curvature, small
 from remarg.quadrature.blocks import Block
 from remarg.quadrature.bordered import Design
 from remarg.quadrature.climb import START, Local, climb
-from remarg.quadrature.fisher import with_gradient
+from remarg.quadrature.fisher import Placement, placed_by, with_gradient
 from remarg.quadrature.product import Product, hermite_table
 from remarg.quadrature.sweep import Quantities, sweep
 from remarg.quadrature.task import Integral, Integrand, Stage, Task
@@ -59,6 +59,11 @@ class _Simplex:
     def node(self, k: Array) -> tuple[Array, float]:
         corners = jnp.asarray(np.sqrt(self.count) * helmert(self.count).T)
         return self.centre + small.times(self.root, corners[k][:, None]), 1 / self.count
+
+
+def _checked(value: Array, mode: Any, found: Array) -> Integral:
+    error = jnp.where(found | (value == -jnp.inf), 0, jnp.inf)
+    return Integral(value, error, lax.stop_gradient(mode))
 
 
 @record
@@ -111,28 +116,40 @@ class Joint(Stage):
             _, gradient, shape = self._examine(task, self._filled(0.0))
             # The value is stationary at the mode and the curvature is the same everywhere.
             return self._newton(*lax.stop_gradient((shape, gradient)))[0], shape, shape.definite
-        frozen = lax.stop_gradient(task)
+        near, found = self._approach(lax.stop_gradient(task))
+        return *self._settle(task, near), found
 
+    def _approach(self, task: Task) -> tuple[Any, Array]:
         def look(x: Any, _: None) -> Local:
-            value, gradient, shape = self._examine(frozen, x)
+            value, gradient, shape = self._examine(task, x)
             step, decrement, length = self._newton(shape, gradient)
             return Local(value, step, decrement, length, shape.definite)
 
-        start = self._filled(START) if task.start is None else frozen.start
-        near, _, found = climb(look, start, self.size, 1e-9, spread=self._spread)
-        # One more Newton step has the derivative of the exact mode.
+        start = self._filled(START) if task.start is None else task.start
+        return climb(
+            look, start, self.size, 1e-9 if self.nodes == 1 else 1e-7, spread=self._spread
+        )[::2]
+
+    def _settle(self, task: Task, near: Any) -> tuple[Any, Any]:
+        """Take one more Newton step, which has the derivative of the exact mode."""
         gradient = task.heavy(jax.grad(lambda x: task.log_density(x).sum()))(near)
-        step = self._newton(self._examine(frozen, near)[2], gradient)[0]
+        step = self._newton(self._examine(lax.stop_gradient(task), near)[2], gradient)[0]
         mode = jax.tree.map(jnp.add, near, step)
-        return mode, self._examine(task, mode)[2], found
+        return mode, self._examine(task, mode)[2]
+
+    def _hermite(self, task: Task) -> Integral:
+        frozen = lax.stop_gradient(task)
+        mode, found = self._approach(frozen)
+        shape = self._examine(frozen, mode)[2]
+        grid = Product(mode, shape.root, self.nodes, hermite_table(self.nodes))
+        result = sweep(frozen, grid)
+        centre, root, log_volume = placed_by(_placement, task, (mode, shape.root, shape.log_volume))
+        grid = replace(grid, centre=centre, root=root)
+        return _checked(
+            with_gradient(task, grid, result.value, mode, result.last) + log_volume, mode, found
+        )
 
     def _value(self, task: Task, mode: Any, shape: Any) -> Array:
-        if self.nodes > 1:
-            grid = Product(mode, shape.root, self.nodes, hermite_table(self.nodes))
-            frozen, anchor, root = lax.stop_gradient((task, mode, shape.root))
-            result = sweep(frozen, replace(grid, centre=anchor, root=root))
-            value = with_gradient(task, grid, result.value, anchor, result.last)
-            return value + shape.log_volume
         dim: Any = self.dim
         if self.design is not None:
             factors = enumerate(zip(self.design.dims, mode, strict=True))
@@ -140,6 +157,8 @@ class Joint(Stage):
         return task.heavy(task.log_density)(mode) + shape.log_volume + dim * _HALF_LOG_TAU
 
     def integrate(self, task: Task) -> Integral:
+        if self.nodes > 1:
+            return self._hermite(task)
         if not self.gaussian or self.design is not None:
             return self._integral(task, *self._place(task))
         frozen = lax.stop_gradient(task)
@@ -149,9 +168,7 @@ class Joint(Stage):
         return result._replace(value=with_gradient(task, grid, result.value, mode, block))
 
     def _integral(self, task: Task, mode: Any, shape: Any, found: Array) -> Integral:
-        value = self._value(task, mode, shape)
-        error = jnp.where(found | (value == -jnp.inf), 0, jnp.inf)
-        return Integral(value, error, lax.stop_gradient(mode))
+        return _checked(self._value(task, mode, shape), mode, found)
 
     @property
     def normals(self) -> int:
@@ -193,3 +210,8 @@ class Joint(Stage):
 
     def mode(self, task: Task, peaked: Integrand) -> Any:
         return self._place(replace(task, integrand=peaked))[0]
+
+
+def _placement(task: Task, near: Array) -> Placement:
+    mode, shape = cast(Joint, task.stage)._settle(task, near)
+    return mode, shape.root, shape.log_volume

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from remarg.program.lanes import side_by_side
-from remarg.program.steered import kernel
+from remarg.program.steered import early_kernel
 from remarg.quadrature.task import Task
 
 LANES = 8  # the float64s in the widest vector
@@ -56,7 +56,7 @@ def _pass(
         return jax.tree.map(lambda a, b: a + b.sum(-1), total, parts), results
 
     # Compiling the loop takes longer than Python does to run it over a few long passes.
-    work = (kernel if is_long(task) else jax.jit)(group)
+    work = jax.jit(early_kernel(group) if is_long(task) else group)
 
     def step(total: Any, item: tuple[Array, Sequence[Array]]) -> tuple[Any, Any]:
         # A branch also keeps XLA from fusing the integrand with the tables, which it does badly.
@@ -71,9 +71,9 @@ def _pass(
             lambda a: jnp.moveaxis(a, -1, 1).reshape(-1, *a.shape[1:-1]), results
         )
 
-    if is_long(task):
+    if is_long(task) or not task.innermost:
         return in_groups(total)
-    return task.heavy(whole if is_tiny(task) else in_groups)(total)
+    return early_kernel(whole if is_tiny(task) else in_groups)(total)
 
 
 def add_up(

@@ -84,9 +84,10 @@ def _add(
         kept, luck = _drawn(tally, points, weights, mass)
     elif kept is not None:
         kept = _highest(tally, points, heights)
-    signature = tally.signature * shrink + marks.T @ weights
+    sums = jnp.pad(marks, [(0, 0), (1, 0)], constant_values=1).T @ weights
+    signature = tally.signature * shrink + sums[1:]
     broken = tally.broken | (small.fold(jnp.minimum, heights) < _ZERO)
-    return _Tally(top, mass + small.total(weights), error, signature, kept, broken, luck), weights
+    return _Tally(top, mass + sums[0], error, signature, kept, broken, luck), weights
 
 
 def sweep(task: Task, grid: Grid, keep: bool = False, lottery: Array | None = None) -> Sum:
