@@ -96,7 +96,7 @@ def climb(
     state = lax.while_loop(
         lambda state: (state.rounds < _MOST_STEPS) & ~jnp.all(state.done),
         advance,
-        _State(jnp.zeros((), int), start, unseen, start, zeros, zeros + 3, no),
+        _State(jnp.zeros((), int), start, unseen, start, zeros, zeros + 2, no),
     )
     last = state.local
     near = last.definite & (last.decrement < jnp.maximum(tolerance, 1e-6))

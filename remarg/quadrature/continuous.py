@@ -30,7 +30,7 @@ class Continuous(SumStage):
         """Return where the mode search starts if it is told nothing."""
         return np.full((self.dim, self.size), START)
 
-    def ascend(self, task: Task, start: Array, tolerance: float = _PLACED) -> Peak:
+    def ascend(self, task: Task, start: Array, tolerance: Any = _PLACED) -> Peak:
         def look(x: Array, root: Array) -> Local:
             if task.innermost and not self.reverse_only:
                 value, gradient, shape = curvature.exact(task.log_density, x, False, frozen=True)
@@ -49,7 +49,7 @@ class Continuous(SumStage):
         effort = task.effort
         return jnp.maximum(effort.depth, pick(effort.verify, 5 - jnp.log(task.tol), 1.0))
 
-    def survey(self, task: Task, wanted: Any, tolerance: float = _PLACED) -> Survey:
+    def survey(self, task: Task, wanted: Any, tolerance: Any = _PLACED) -> Survey:
         start = jnp.full((self.dim, self.size), START) if task.start is None else task.start
         return survey(
             task,
@@ -97,7 +97,8 @@ class Quadrature(Continuous):
 
     def adapt(self, task: Task) -> Summed:
         effort = task.effort
-        found = self.survey(task, effort.lattice)
+        # A lattice on a line takes its extent from probes, and so needs the mode only roughly.
+        found = self.survey(task, effort.lattice, pick(effort.verify & (self.dim == 1), 0.03, _PLACED))
         peak = found.peak
         ends, stretch = self._lattice(found, self.depth(task))
         grid = Product(peak.centre, peak.root, effort.nodes, None, None, ends, stretch)

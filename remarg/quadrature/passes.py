@@ -53,7 +53,7 @@ def _pass(
 
     def group(total: Any, rows: Sequence[Array]) -> tuple[Any, Any]:
         parts, results = side_by_side(function, *rows)
-        return jax.tree.map(lambda a, b: a + b.sum(-1), total, parts), results
+        return jax.tree.map(lambda a, b: a + b @ np.ones(size), total, parts), results
 
     # Compiling the loop takes longer than Python does to run it over a few long passes.
     work = jax.jit(early_kernel(group) if is_long(task) else group)
