@@ -21,6 +21,7 @@ from remarg.quadrature.laplace import Joint, normal_points
 from remarg.quadrature.rules import GaussHermite
 from remarg.quadrature.sobol import Sobol
 from remarg.quadrature.task import Stage
+from remarg.structure.concavity import is_concave
 from remarg.structure.degree import degrees
 from remarg.structure.grouping import Factor
 
@@ -195,6 +196,9 @@ class Layout:
                 "rule=remarg.Laplace()."
             )
         fields["reverse_only"] = self._placed(self._terms).function.late.reverse_only
+        sources = [self._graph.marks[slot.key] for slot in block.slots]
+        terms = [self._proved.terms[i].var for i in self._terms]
+        fields["concave"] = last and is_concave(self._graph, sources, terms)
         if dim > 5 or (dim > 3 and (self._tol is None or self._tol >= 1e-4)):
             return Sobol(budget=2**14 if nested else 2**20, **fields)
         return Quadrature(budget=_MOST_NODES.get(dim, 2**20) // (16 if nested else 1), **fields)

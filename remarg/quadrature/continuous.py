@@ -12,8 +12,9 @@ from remarg.quadrature import blocks, curvature, small
 from remarg.quadrature.blocks import Block
 from remarg.quadrature.climb import START, Local, climb
 from remarg.quadrature.passes import is_tiny
+from remarg.quadrature.probes import Peak
 from remarg.quadrature.product import HERMITE_SIZES, Product, hermite_rows
-from remarg.quadrature.survey import Peak, Survey, survey
+from remarg.quadrature.survey import Survey, survey
 from remarg.quadrature.sweep import Summed, SumStage, sweep
 from remarg.quadrature.task import Effort, Integrand, Task, pick, rounding
 
@@ -22,9 +23,16 @@ _PLACED = 1e-3  # the squared distance from the mode, in sds, that is near enoug
 
 @record
 class Continuous(SumStage):
-    """What the rules for continuous coordinates share: finding where the integrand is."""
+    """What the rules for continuous coordinates share: finding where the integrand is.
+
+    Attributes
+    ----------
+    concave
+        Whether the log integrand is proved to be, so that there is no second mode to look for.
+    """
 
     reverse_only: bool = static()
+    concave: bool = static()
 
     def start(self) -> np.ndarray:
         """Return where the mode search starts if it is told nothing."""
@@ -43,7 +51,8 @@ class Continuous(SumStage):
 
         root = jnp.broadcast_to(jnp.eye(self.dim)[..., None], (self.dim, *start.shape))
         centre, local, _ = climb(look, start, self.size, tolerance, root)
-        return Peak(centre, local.kept, local.value)
+        log_volume = small.total(jnp.log(small.diagonal(local.kept)))
+        return Peak(centre, local.kept, log_volume, local.value)
 
     def depth(self, task: Task) -> Array:
         effort = task.effort
@@ -57,11 +66,13 @@ class Continuous(SumStage):
             start,
             self.depth(task),
             wanted,
+            not self.concave and task.effort.verify,
         )
 
     def mode(self, task: Task, peaked: Integrand) -> Array:
         tolerance = 1e-7 if task.innermost else 1e-4
-        return self.survey(replace(task, integrand=peaked), False, tolerance).peak.centre
+        unproved = replace(self, concave=False)
+        return unproved.survey(replace(task, integrand=peaked), False, tolerance).peak.centre
 
 
 class _Attempt(NamedTuple):
@@ -98,7 +109,11 @@ class Quadrature(Continuous):
     def adapt(self, task: Task) -> Summed:
         effort = task.effort
         # A lattice on a line takes its extent from probes, and so needs the mode only roughly.
-        found = self.survey(task, effort.lattice, pick(effort.verify & (self.dim == 1), 0.03, _PLACED))
+        found = self.survey(
+            task,
+            effort.lattice | effort.verify,
+            pick(effort.verify & (self.dim == 1), 0.03, _PLACED),
+        )
         peak = found.peak
         ends, stretch = self._lattice(found, self.depth(task))
         grid = Product(peak.centre, peak.root, effort.nodes, None, None, ends, stretch)
