@@ -1,4 +1,4 @@
-"""The stand-ins for logarithms, against numpy and against derivatives in closed form."""
+"""The stand-ins for elementary functions, against numpy and against derivatives in closed form."""
 
 import jax
 import numpy as np
@@ -18,10 +18,12 @@ POSITIVE = np.concatenate([3 * FRACTIONS, np.logspace(0, 300, 600), [np.inf, -2.
     [
         (elementary.log, np.log, POSITIVE),
         (elementary.log1p, np.log1p, np.concatenate([POSITIVE, -FRACTIONS])),
+        (elementary.exp, np.exp, np.concatenate([LOGS, -LOGS, [-np.inf, -800, 710, np.inf]])),
+        (elementary.logistic, expit, np.concatenate([LOGS, -LOGS, [-np.inf, np.inf]])),
         (elementary.log1p_exp, lambda x: np.log1p(np.exp(x)), np.append(LOGS, -np.inf)),
     ],
 )
-def test_a_logarithm_is_right_to_rounding(ours, theirs, x):
+def test_a_function_is_right_to_rounding(ours, theirs, x):
     with np.errstate(all="ignore"):
         assert_allclose(jax.jit(ours)(x), theirs(x), rtol=1e-15)
 

@@ -17,12 +17,13 @@ import numpy as np
 from jax import Array, lax
 
 from remarg.model.summation import Summation
-from remarg.program import host
 from remarg.program.build import Builder
 from remarg.program.elementary import product_or_zero
 from remarg.program.graph import Graph, Op, Var
+from remarg.structure.rules import ELEMENTWISE
 
 _MOVES = ("broadcast_in_dim", "gather", "reshape", "slice", "squeeze", "transpose")
+_SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,), "copy": (1,)}  # of each input in a sum
 _MOST_STEPS = 200  # of the search, which would otherwise be exponential in a long formula
 _SAFE_EXPONENT = 300.0  # short of this no shift is needed, and one would cost digits
 
@@ -81,7 +82,7 @@ class _Rows:
             moved = np.broadcast_to(moved, graph.shapes[var])
             return moved if at is None else moved.ravel()[at]
 
-        if op is not None and op.name in host.ELEMENTWISE and op.name != "mark":
+        if op is not None and op.name in ELEMENTWISE and op.name != "mark":
             same = [graph.shapes[v] == graph.shapes[var] for v in op.inputs]
             pairs = zip(op.inputs, same, strict=True)
             return op, [(v, at if alike else seen(positions(v))) for v, alike in pairs]
@@ -108,13 +109,12 @@ class _Rows:
         if not self._moves(read):
             return None
         op, reads = self._step(read)
-        inputs = []
+        found = {}
         for each in sorted(reads, key=self._moves):
-            inputs.append((each, self._by_unit(each)))
-            if inputs[-1][1] is None:
+            if (value := self._by_unit(each)) is None:
                 return None
-        found = {each[0]: value for each, value in inputs}
-        return op.apply([jnp.broadcast_to(found[v], (self.size,)) for v in op.inputs])[0]
+            found[each[0]] = jnp.broadcast_to(value, (self.size,))
+        return op.apply([found[v] for v in op.inputs])[0]
 
     def _apart(self, read: _Read) -> tuple[Any, Any]:
         """Write a variable as the sum of a steady value by row and a moving one by unit."""
@@ -123,11 +123,10 @@ class _Rows:
         if (whole := self._by_unit(read)) is not None:
             return 0.0, whole
         op, reads = self._step(read)
-        if op.name not in ("add", "sub", "neg", "copy"):
+        if op.name not in _SIGNS:
             raise _Inseparable
-        steady, moving = zip(*map(self._apart, reads), strict=True)
-        how = {"add": jnp.add, "sub": jnp.subtract, "neg": jnp.negative, "copy": jnp.asarray}
-        return how[op.name](*steady), how[op.name](*moving)
+        signed = list(zip(_SIGNS[op.name], map(self._apart, reads), strict=True))
+        return sum(s * parts[0] for s, parts in signed), sum(s * parts[1] for s, parts in signed)
 
     def _exponential(self, factor: Any, read: _Read) -> Array:
         steady, moving = self._apart(read)
@@ -160,12 +159,9 @@ class _Rows:
             return product_or_zero(self._sum(factor), whole)
         op, reads = self._step(read)
         name, first, last = op.name, reads[0], reads[-1]
-        if name in ("copy", "neg"):
-            return self.total(first, factor if name == "copy" else -factor)
-        if name in ("add", "sub"):
-            return self.total(first, factor) + self.total(
-                last, factor if name == "add" else -factor
-            )
+        if name in _SIGNS:
+            signed = zip(_SIGNS[name], reads, strict=True)
+            return reduce(jnp.add, [self.total(each, sign * factor) for sign, each in signed])
         if name == "exp":
             return self._exponential(factor, first)
         if name == "div" and not self._moves(last):
@@ -183,13 +179,9 @@ class _Rows:
             return self._logarithm(factor * self._steady(first), last)
         if name == "select_n" and first[0] in self.graph.values:
             which = self._steady(first, known=True)
-            cases = [
-                replace(self, owner=np.where(which == i, self.owner, -1))
-                for i in range(len(reads) - 1)
-            ]
-            return sum(
-                rows.total(case, factor) for rows, case in zip(cases, reads[1:], strict=True)
-            )
+            owners = (np.where(which == i, self.owner, -1) for i in range(len(reads) - 1))
+            cases = zip(owners, reads[1:], strict=True)
+            return reduce(jnp.add, [replace(self, owner=o).total(c, factor) for o, c in cases])
         raise _Inseparable
 
 
@@ -199,7 +191,6 @@ def fold(graph: Graph, var: Var, owner: np.ndarray, size: int) -> Var | None:
         return None
     moving = [op for op in graph.needed([var]) if not graph.varying.isdisjoint(op.outputs)]
     variables = list(dict.fromkeys([var, *(v for op in moving for v in op.inputs)]))
-
     steps = repeat(True, _MOST_STEPS)
 
     def summed(*values: Array) -> Array:

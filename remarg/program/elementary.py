@@ -12,7 +12,8 @@ from numpy.polynomial import Chebyshev, Polynomial
 
 _VECTORISE_FROM = 1000  # elements; below this the longer compilation is not repaid
 _LOG_TWO = (726817 / 2**20, 4.7493250390316726e-07)  # the first part has exact multiples
-_UNDERFLOW, _OVERFLOW = -1023 * np.log(2), 1024 * np.log(2)  # powers of two with the bits of 0, inf
+# Where the power of two in exp(x) has the bits of 0 and of infinity.
+_UNDERFLOW, _OVERFLOW = -1023 * np.log(2), 1024 * np.log(2)
 _PADE = [1 / 665280, 1 / 15840, 1 / 792, 1 / 66, 5 / 44, 1 / 2, 1.0]  # exp(x) ≈ p(x) / p(-x)
 _SQRT_HALF_BITS = int(np.sqrt(0.5).view(np.int64))
 
@@ -106,13 +107,11 @@ def _exp_ratio(x: Array) -> tuple[Array, Array]:
     return lax.bitcast_convert_type(bits, jnp.float64) * (even + odd), even - odd
 
 
-@jax.jit
-def remarg_exp(x: Array) -> Array:
-    return lax.div(*_exp_ratio(jnp.where(x > _OVERFLOW, _OVERFLOW, x)))
-
-
 def exp(x: Array) -> Array:
-    return remarg_exp(x) if x.dtype == jnp.float64 else lax.exp(x)
+    """Compute exp(x) by arithmetic alone, which vectorises on a short axis where XLA's does not."""
+    if x.dtype != jnp.float64:
+        return lax.exp(x)
+    return lax.div(*_exp_ratio(jnp.where(x > _OVERFLOW, _OVERFLOW, x)))
 
 
 def logistic(x: Array) -> Array:
@@ -121,12 +120,12 @@ def logistic(x: Array) -> Array:
 
 @jax.custom_jvp
 @partial(jax.jit, inline=True)
-def _logistic(x: Array) -> Array:
+def _lower_logistic(x: Array) -> Array:
     above, below = _exp_ratio(x)
     return above / (above + below)
 
 
-_logistic.defjvps(lambda tangent, p, _: tangent * (p * (1 - p)))
+_lower_logistic.defjvps(lambda tangent, p, _: tangent * (p * (1 - p)))
 
 
 @jax.custom_jvp
@@ -135,7 +134,7 @@ def _log1p_exp(x: Array) -> Array:
     return _log1p_ratio(*_exp_ratio(x), _UP_TO_TWO)
 
 
-_log1p_exp.defjvps(lambda tangent, _, x: tangent * _logistic(x))
+_log1p_exp.defjvps(lambda tangent, _, x: tangent * _lower_logistic(x))
 
 
 def log1p_exp(x: Array) -> Array:

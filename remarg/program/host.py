@@ -62,7 +62,6 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "sub": np.subtract,
     "xor": np.bitwise_xor,
 }
-_STAND_INS = {"remarg_exp": lambda x: [np.exp(x)]}  # jitted functions, by name
 REDUCTIONS: dict[str, np.ufunc] = {
     "reduce_and": np.bitwise_and,
     "reduce_max": np.maximum,
@@ -228,8 +227,6 @@ _OTHERS: dict[str, Callable[..., Any]] = {
 
 def version(name: str, params: dict[str, Any]) -> Callable[..., Any] | None:
     """Return a primitive as a numpy function, or None if there is none."""
-    if "jaxpr" in params:
-        return _STAND_INS.get(params.get("name", ""))
     if name in REDUCTIONS:
         return partial(REDUCTIONS[name].reduce, axis=tuple(params["axes"]))
     function = MOVES.get(name) or _OTHERS.get(name)

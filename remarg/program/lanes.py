@@ -14,7 +14,7 @@ from jax.extend.core import Literal
 
 from remarg.program import elementary, host, jaxprs
 
-_VECTORISED = {"exp": elementary.exp, "logistic": elementary.logistic}  # XLA's would not be
+_VECTORISED = {"exp": elementary.exp, "logistic": elementary.logistic}
 _Value = tuple[Any, bool]  # an array, and whether it has lanes
 
 
@@ -86,4 +86,4 @@ def side_by_side(function: Callable[..., Any], *arrays: Any) -> Any:
     closed, results = jax.make_jaxpr(function, return_shape=True)(*kinds)
     kinds, tree = jax.tree.flatten(results)
     outputs = zip(_run(closed, [(a, True) for a in arrays], lanes), kinds, strict=True)
-    return tree.unflatten([_spread(value, (*kind.shape, lanes)) for value, kind in outputs])
+    return jax.tree.unflatten(tree, [_spread(a, (*kind.shape, lanes)) for a, kind in outputs])

@@ -59,7 +59,8 @@ def early_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
         for eqn in filter(_is_marked, jaxprs.parts(closed)[0].eqns):
             if not _is_light(eqn):
                 _compile(_Keyed(eqn, range(len(eqn.outvars)), device))
-        return jax.tree.structure(results).unflatten(jaxpr_as_fun(closed)(*jax.tree.leaves(args)))
+        outputs = jaxpr_as_fun(closed)(*jax.tree.leaves(args))
+        return jax.tree.unflatten(jax.tree.structure(results), outputs)
 
     return run
 
@@ -83,9 +84,10 @@ def _is_marked(eqn: Any) -> bool:
 
 
 def _is_light(eqn: Any) -> bool:
+    """Tell whether numpy has every step, and all are small but for one that makes a vector."""
     steps = [e for e in _equations(eqn) if jaxprs.inlined(e) is None]
-    large = sum(any(var.aval.size > _SMALL for var in e.outvars) for e in steps)
-    return large <= 1 and all(host.version(e.primitive.name, e.params) for e in steps)
+    ranks = [var.aval.ndim for e in steps for var in e.outvars if var.aval.size > _SMALL]
+    return ranks in ([], [1]) and all(host.version(e.primitive.name, e.params) for e in steps)
 
 
 class _Keyed:
@@ -190,16 +192,15 @@ class _Plan:
 
     def _equation(self, eqn: Any, inputs: list[int], used: list[int]) -> list[Any]:
         name, body = eqn.primitive.name, jaxprs.inlined(eqn)
-        function = host.version(name, eqn.params)
-        if body is not None and not function and (not _is_marked(eqn) or _is_light(eqn)):
+        if body is not None and (not _is_marked(eqn) or _is_light(eqn)):
             return self._add(body, inputs, used)
         if name == "cond" and inputs[0] in self._constant:
             return self._add(eqn.params["branches"][self._slots[inputs[0]]], inputs[1:], used)
-        if function:
+        if function := host.version(name, eqn.params):
             kinds = [(var.aval.shape, var.aval.dtype) for var in (eqn.invars + eqn.outvars)[:2]]
             if function is np.asarray or (name in _RETYPING and kinds[0] == kinds[1]):
                 return inputs
-            key = (name, function if body else repr(eqn.params), *inputs)
+            key = (name, repr(eqn.params), *inputs)
             if key not in self._seen:
                 self._seen[key] = self._on_numpy(eqn, function, list(map(self._on_host, inputs)))
             return self._seen[key]

@@ -11,7 +11,7 @@ from remarg.program.pytree import record, static
 from remarg.quadrature import blocks, curvature, small
 from remarg.quadrature.blocks import Block
 from remarg.quadrature.climb import START, Local, climb
-from remarg.quadrature.passes import is_tiny
+from remarg.quadrature.passes import is_tiny, lanes
 from remarg.quadrature.probes import Peak
 from remarg.quadrature.product import HERMITE_SIZES, Product, hermite_rows
 from remarg.quadrature.survey import Survey, survey
@@ -28,7 +28,7 @@ class Continuous(SumStage):
     Attributes
     ----------
     concave
-        Whether the log integrand is proved to be, so that there is no second mode to look for.
+        Whether the log integrand is proved concave, so that there is no second mode to look for.
     """
 
     reverse_only: bool = static()
@@ -109,11 +109,8 @@ class Quadrature(Continuous):
     def adapt(self, task: Task) -> Summed:
         effort = task.effort
         # A lattice on a line takes its extent from probes, and so needs the mode only roughly.
-        found = self.survey(
-            task,
-            effort.lattice | effort.verify,
-            pick(effort.verify & (self.dim == 1), 0.03, _PLACED),
-        )
+        tolerance = pick(effort.verify & (self.dim == 1), 0.03, _PLACED)
+        found = self.survey(task, effort.lattice | effort.verify, tolerance)
         peak = found.peak
         ends, stretch = self._lattice(found, self.depth(task))
         grid = Product(peak.centre, peak.root, effort.nodes, None, None, ends, stretch)
@@ -128,6 +125,13 @@ class Quadrature(Continuous):
         value = jnp.where(peak.height > -jnp.inf, value, -jnp.inf)
         return Summed(grid, value, error, peak.centre, last, peak.log_volume)
 
+    def _filling(self, task: Task, guess: Array) -> Array:
+        """Round a guess at a lattice's size, which errs on the safe side, to fill whole passes."""
+        if is_tiny(task):
+            return jnp.where(guess <= 1.28 * blocks.width(task), blocks.width(task), guess)
+        step = lanes(task) if self.dim == 1 else 1
+        return guess if step == 1 else step * jnp.ceil((jnp.floor(guess) - 2) / step)
+
     def _first(self, task: Task, found: Survey, grid: Product, alive: Array) -> tuple[Any, ...]:
         """Choose the first rule, and the least lattice that resolves every known peak."""
         effort, span = task.effort, grid.ends[1] - grid.ends[0]
@@ -135,12 +139,8 @@ class Quadrature(Continuous):
         smooth = small.largest(span * jnp.maximum(2.3 * grid.stretch * digits**0.5, 13 * digits))
         resolved = small.largest(span) * found.far / found.narrow
         smooth, least = (2 + jnp.max(jnp.where(alive, count, 9)) for count in (smooth, resolved))
-        if is_tiny(task):
-            # The guess errs on the safe side, and here a miss costs little.
-            smooth = jnp.where(smooth <= 1.28 * blocks.width(task), blocks.width(task), smooth)
-        least = jnp.clip(
-            jnp.maximum(jnp.maximum(smooth, least), effort.nodes), 9, self._most
-        ).astype(int)
+        least = jnp.maximum(self._filling(task, smooth), least)
+        least = jnp.clip(jnp.maximum(least, effort.nodes), 9, self._most).astype(int)
         reach = small.largest(jnp.maximum(*found.reach))
         gentle = (reach < 1.7 * jnp.sqrt(2 * self.depth(task))) & (found.far == 0)
         # With one coordinate, a checked lattice costs no more than two Gauss-Hermite rules.
@@ -157,17 +157,12 @@ class Quadrature(Continuous):
         lattice, size, least, resolvable = self._first(task, found, base, alive)
         sizes = np.array([n for n in HERMITE_SIZES if n <= self._most])
 
+        always = self.dim == 1 and task.effort.verify is True  # a lattice, which needs no table
+
         def grid_of(state: _Attempt) -> Product:
-            table = (
-                None if self.dim == 1 and task.effort.verify is True else hermite_rows(state.size)
-            )
+            rule = {"size": state.size, "lattice": state.lattice, "ends": state.ends}
             return replace(
-                base,
-                size=state.size,
-                table=table,
-                lattice=state.lattice,
-                ends=state.ends,
-                checked=True,
+                base, **rule, table=None if always else hermite_rows(state.size), checked=True
             )
 
         def attempt(state: _Attempt) -> _Attempt:

@@ -1,4 +1,4 @@
-"""The gradient of a log sum over nodes, by Fisher's identity: the mean of the nodes' gradients."""
+"""The gradient of a log sum over nodes: by Fisher's identity, and through their placement."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +10,6 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from remarg.program import elementary
 from remarg.quadrature import blocks, passes, small
 from remarg.quadrature.blocks import Block
 from remarg.quadrature.task import Task
@@ -49,7 +48,9 @@ def _live(tree: Any, wanted: list[Any]) -> Leaves:
 def _with(tree: Any, live: Leaves, keep: bool = True) -> Any:
     """Put some leaves in a tree, and keep the others or leave None."""
     leaves, form = jax.tree.flatten(tree)
-    return form.unflatten([live.get(i, a if keep else None) for i, a in enumerate(leaves)])
+    return jax.tree.unflatten(
+        form, [live.get(i, a if keep else None) for i, a in enumerate(leaves)]
+    )
 
 
 def _remember(*arguments: Any) -> tuple[Array, Any]:
@@ -88,7 +89,7 @@ def _pull_back(remembered: Any, cotangent: Any) -> tuple[Any, ...]:
         def again() -> Block:
             points, weights = blocks.place(task, grid, numbers)
             heights = passes.evaluate(task, points, count)[0]
-            return Block(points, weights * elementary.exp(heights - value))
+            return Block(points, weights * jnp.exp(heights - value))
 
         block = last if whole is True else lax.cond(whole, lambda: last, again)
         tables = (*blocks.bookkeeping(task, grid, _weigh)(block, anchor, cotangent), numbers)
@@ -116,7 +117,7 @@ def _remember_placement(_: Any, *arguments: Any) -> tuple[Placement, Any]:
     return found, (task, found, _wanted(arguments[0]))
 
 
-def _pull_back_placement(place: Any, remembered: Any, cotangents: Placement) -> tuple[Any, None]:
+def _pull_back_placement(place: Any, remembered: Any, cotangents: Any) -> tuple[Any, None]:
     task, (centre, root, _), wanted = remembered
     live = _live(task, wanted)
     by_centre, by_root, by_volume = cotangents = tuple(

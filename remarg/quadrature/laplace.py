@@ -15,7 +15,7 @@ from scipy.linalg import helmert
 
 from remarg.program.pytree import record, static
 from remarg.program.steered import kernel
-from remarg.quadrature import blocks, bordered, curvature, small
+from remarg.quadrature import bordered, curvature, small
 from remarg.quadrature.blocks import Block
 from remarg.quadrature.bordered import Design
 from remarg.quadrature.climb import START, Local, climb
@@ -56,9 +56,10 @@ class _Simplex:
     def count(self) -> int:
         return len(self.centre) + 1
 
-    def node(self, k: Array) -> tuple[Array, float]:
+    def node(self, k: Array) -> tuple[Array, Array]:
         corners = jnp.asarray(np.sqrt(self.count) * helmert(self.count).T)
-        return self.centre + small.times(self.root, corners[k][:, None]), 1 / self.count
+        weight = jnp.full(self.centre.shape[1], 1 / self.count)
+        return self.centre + small.times(self.root, corners[k][:, None]), weight
 
 
 def _checked(value: Array, mode: Any, found: Array) -> Integral:
@@ -126,9 +127,9 @@ class Joint(Stage):
             return Local(value, step, decrement, length, shape.definite)
 
         start = self._filled(START) if task.start is None else task.start
-        return climb(
-            look, start, self.size, 1e-9 if self.nodes == 1 else 1e-7, spread=self._spread
-        )[::2]
+        tolerance = 1e-9 if self.nodes == 1 else 1e-7
+        near, _, found = climb(look, start, self.size, tolerance, spread=self._spread)
+        return near, found
 
     def _settle(self, task: Task, near: Any) -> tuple[Any, Any]:
         """Take one more Newton step, which has the derivative of the exact mode."""
@@ -145,9 +146,8 @@ class Joint(Stage):
         result = sweep(frozen, grid)
         centre, root, log_volume = placed_by(_placement, task, (mode, shape.root, shape.log_volume))
         grid = replace(grid, centre=centre, root=root)
-        return _checked(
-            with_gradient(task, grid, result.value, mode, result.last) + log_volume, mode, found
-        )
+        value = with_gradient(task, grid, result.value, mode, result.last)
+        return _checked(value + log_volume, mode, found)
 
     def _value(self, task: Task, mode: Any, shape: Any) -> Array:
         dim: Any = self.dim
@@ -164,7 +164,7 @@ class Joint(Stage):
         frozen = lax.stop_gradient(task)
         mode, shape, found = self._place(frozen)
         result, grid = self._integral(frozen, mode, shape, found), _Simplex(mode, shape.root)
-        block = Block(*blocks.place(task, grid, np.arange(grid.count)))
+        block = Block(*jax.vmap(grid.node)(jnp.arange(grid.count)))
         return result._replace(value=with_gradient(task, grid, result.value, mode, block))
 
     def _integral(self, task: Task, mode: Any, shape: Any, found: Array) -> Integral:

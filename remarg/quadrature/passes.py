@@ -38,12 +38,16 @@ def lanes(task: Task) -> int:
     return LANES if fits else 1
 
 
+def _ungrouped(groups: Array) -> Array:
+    return jnp.moveaxis(groups, -1, 1).reshape(-1, *groups.shape[1:-1])
+
+
 def _pass(
     task: Task, function: Callable[..., Any], tables: Sequence[Array], count: Array, total: Any
 ) -> tuple[Any, Any]:
     """Apply a function, which gives an addend and a result, to the first `count` rows of tables.
 
-    Return the total and the table of results. Some later rows may count too, and the rest give 0.
+    Return the total and the table of results. A later row is either taken too, or gives zeros.
     """
     size = 1 if len(tables[0]) % LANES else lanes(task)
 
@@ -53,12 +57,12 @@ def _pass(
 
     def group(total: Any, rows: Sequence[Array]) -> tuple[Any, Any]:
         parts, results = side_by_side(function, *rows)
-        return jax.tree.map(lambda a, b: a + b @ np.ones(size), total, parts), results
+        return jax.tree.map(lambda a, b: a + b @ np.ones(size, b.dtype), total, parts), results
 
     # Compiling the loop takes longer than Python does to run it over a few long passes.
     work = jax.jit(early_kernel(group) if is_long(task) else group)
 
-    def step(total: Any, item: tuple[Array, Sequence[Array]]) -> tuple[Any, Any]:
+    def step(total: Any, item: tuple[Any, Any]) -> tuple[Any, Any]:
         # A branch also keeps XLA from fusing the integrand with the tables, which it does badly.
         kinds = work.eval_shape(total, item[1])[1]
         skip = lambda total, _: (total, jax.tree.map(jnp.zeros_like, kinds))  # noqa: E731
@@ -67,9 +71,7 @@ def _pass(
     def in_groups(total: Any) -> tuple[Any, Any]:
         groups = [jnp.moveaxis(a.reshape(-1, size, *a.shape[1:]), 1, -1) for a in tables]
         total, results = lax.scan(step, total, (np.arange(0, len(tables[0]), size), groups))
-        return total, jax.tree.map(
-            lambda a: jnp.moveaxis(a, -1, 1).reshape(-1, *a.shape[1:-1]), results
-        )
+        return total, jax.tree.map(_ungrouped, results)
 
     if is_long(task) or not task.innermost:
         return in_groups(total)

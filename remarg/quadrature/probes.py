@@ -45,18 +45,18 @@ class Lead(NamedTuple):
 
 
 class _Table(NamedTuple):
-    """Probes by distance, side and unit. The first two rows are the last two of the round before."""
+    """Probes by distance, side and unit. The first two rows come from the round before."""
 
     z: Array
     value: Array
-    made: Array
+    made: Any
 
 
 def better(flag: Array, yes: Any, no: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(flag, a, b), yes, no)
 
 
-def _reach(z: Array, drop: Array, made: Array, depth: Array) -> Array:
+def _reach(z: Array, drop: Array, made: Any, depth: Array) -> Array:
     """Return where the drop passes `depth` after the last probe that is short of it, or 0."""
     numbers = np.arange(len(z), dtype=float)[:, None, None]
     last = small.largest(jnp.where(made & (drop < depth), numbers, -2))

@@ -9,7 +9,6 @@ import numpy as np
 from jax import Array, lax
 from scipy.special import roots_hermitenorm
 
-from remarg.program import elementary
 from remarg.program.pytree import record, static
 from remarg.quadrature import small
 from remarg.quadrature.discrete import digits
@@ -84,8 +83,8 @@ class Product:
 
         def on_lattice() -> tuple[Array, Array]:
             step, half = self.step, self.stretch / 2
-            grown = elementary.exp(self.ends[0] + step * index)
-            shrunk = 1 / (grown + 1e-300)  # XLA would otherwise divide twice more
+            grown = jnp.exp(self.ends[0] + step * index)
+            shrunk = 1 / (grown + 1e-300)  # XLA would turn 1 / exp into a second exp
             return placed(half * (grown - shrunk), half * step * (grown + shrunk))
 
         def from_table() -> tuple[Array, Array]:

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from remarg.program import elementary
 from remarg.program.pytree import record
 from remarg.quadrature import blocks, passes, small
 from remarg.quadrature.blocks import Block, Grid
@@ -75,7 +74,7 @@ def _add(
     # A true zero is kept finite, so that the least height tells whether any was NaN.
     heights = jnp.where(heights < jnp.inf, jnp.where(heights < _ZERO, _ZERO, heights), -jnp.inf)
     top = jnp.maximum(tally.top, small.largest(heights))
-    shrink, weights = jnp.exp(tally.top - top), weights * elementary.exp(heights - top)
+    shrink, weights = jnp.exp(tally.top - top), weights * jnp.exp(heights - top)
     mass, error = tally.mass * shrink, tally.error
     if errors is not None:
         error = error * shrink + small.total(weights * jnp.minimum(errors, 1e3))

@@ -59,7 +59,7 @@ def is_concave(graph: Graph, sources: Iterable[Var], outputs: Iterable[Var]) -> 
 
     def step(op: Op) -> float:
         name, first, last = op.name, op.inputs[0], op.inputs[-1]
-        chooser = {"select_n": first, "gather": last}.get(name)
+        chooser = {"select_n": first, "gather": last}.get(name, -1)
         if name == "add" and (x := _softplus(graph, op)) is not None:
             return 1 if bend(x) >= 0 else nan
         tested = name == "select_n" and graph.made_by(first, "is_finite")
