@@ -92,8 +92,8 @@ def _row(runner, name, stock):
 def table(runner):
     ratios = []
     for name, _ in runner.chosen(CASES):
-        # Verifying two effects, or thousands of subjects, at every step takes many minutes.
-        row = _row(runner, name, stock=name in ("sleepstudy", "epil", "toenail"))
+        # Verifying the joint model's two effects at every step would take hours.
+        row = _row(runner, name, stock=not name.startswith("PBC"))
         ratios.append(row["ratio"])
         yield name, row
     yield "geometric mean", {"ratio": np.exp(np.mean(np.log(ratios)))}
