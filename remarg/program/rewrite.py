@@ -16,7 +16,7 @@ from remarg.program.graph import Graph, Op, Var
 
 Inline = Callable[..., Var]
 _SHORT = 4  # sums over so few entries are written out, which lets XLA fuse them
-_NARROW = 16  # columns
+_NARROW, _TALL = 16, 500_000  # columns and rows of a matrix that is worth a second copy
 _MANY = 1000  # elements; on fewer, short rows cost nothing to speak of
 
 _LIBRARY: dict[str, Callable[..., Any]] = {
@@ -218,7 +218,9 @@ class Rewriter:
         shape = graph.shapes[matrix]
         if op.params["dimension_numbers"] != (((1,), (0,)), ((), ())) or matrix not in graph.values:
             return None
-        if len(shape + graph.shapes[vector]) != 3 or shape[0] < _MANY or shape[1] > _NARROW:
+        if len(shape + graph.shapes[vector]) != 3 or shape[1] > _NARROW:
+            return None
+        if not _MANY <= shape[0] < _TALL:
             return None
         return self.inline(lambda x, y: y @ x.T, matrix, vector)
 

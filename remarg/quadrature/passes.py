@@ -19,7 +19,7 @@ from remarg.quadrature.task import Task
 LANES = 8  # the float64s in the widest vector
 _CACHED = 2**18  # elements of one array, in all lanes
 _TINY = 128  # units
-_LONG = 100_000  # elements
+_LONG, _HUGE = 100_000, 500_000  # elements; from the second, each call's fresh memory is dear
 
 
 def is_tiny(task: Task) -> bool:
@@ -28,8 +28,8 @@ def is_tiny(task: Task) -> bool:
 
 
 def is_long(task: Task) -> bool:
-    """Tell whether there will be few passes, each over many rows."""
-    return task.innermost and task.stage.dim == 1 and _LONG <= task.integrand.bulk < np.inf
+    """Tell whether there will be few passes, each over many rows but not very many."""
+    return task.innermost and task.stage.dim == 1 and _LONG <= task.integrand.bulk < _HUGE
 
 
 def lanes(task: Task) -> int:
