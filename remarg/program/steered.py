@@ -24,6 +24,7 @@ from remarg.program.pytree import is_traced
 _KERNEL = "remarg_kernel"
 _RETYPING = ("broadcast_in_dim", "convert_element_type")
 _SMALL = 5000  # elements; numpy runs a kernel's steps on fewer about as fast as XLA would
+_COPIED = 500_000  # elements; a longer vector is dear to copy from numpy into each kernel
 COMPILER_OPTIONS = {"xla_cpu_prefer_vector_width": 512}  # a fifth faster where the CPU has it
 _ON_ONE_CORE = {"xla_cpu_parallel_codegen_split_count": 1}  # the others are tracing or compiling
 _PLANS, _KERNELS = 256, 1024
@@ -86,8 +87,9 @@ def _is_marked(eqn: Any) -> bool:
 def _is_light(eqn: Any) -> bool:
     """Tell whether numpy has every step, and all are small but for one that makes a vector."""
     steps = [e for e in _equations(eqn) if jaxprs.inlined(e) is None]
-    ranks = [var.aval.ndim for e in steps for var in e.outvars if var.aval.size > _SMALL]
-    return ranks in ([], [1]) and all(host.version(e.primitive.name, e.params) for e in steps)
+    large = [var.aval for e in steps for var in e.outvars if var.aval.size > _SMALL]
+    few = not large or (len(large) == 1 == large[0].ndim and large[0].size < _COPIED)
+    return few and all(host.version(e.primitive.name, e.params) for e in steps)
 
 
 class _Keyed:
