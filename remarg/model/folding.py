@@ -20,9 +20,8 @@ from remarg.model.summation import Summation
 from remarg.program.build import Builder
 from remarg.program.elementary import product_or_zero
 from remarg.program.graph import Graph, Op, Var
-from remarg.structure.rules import ELEMENTWISE
+from remarg.structure.rules import ELEMENTWISE, PICKS
 
-_MOVES = ("broadcast_in_dim", "gather", "reshape", "slice", "squeeze", "transpose")
 _SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,), "copy": (1,)}  # of each input in a sum
 _MOST_STEPS = 200  # of the search, which would otherwise be exponential in a long formula
 _SAFE_EXPONENT = 300.0  # short of this no shift is needed, and one would cost digits
@@ -86,7 +85,7 @@ class _Rows:
             same = [graph.shapes[v] == graph.shapes[var] for v in op.inputs]
             pairs = zip(op.inputs, same, strict=True)
             return op, [(v, at if alike else seen(positions(v))) for v, alike in pairs]
-        if op is None or op.name not in _MOVES or not graph.values.keys() >= set(op.inputs[1:]):
+        if op is None or op.name not in PICKS or not graph.values.keys() >= set(op.inputs[1:]):
             raise _Inseparable
         source, index = op.inputs[0], [graph.values[v] for v in op.inputs[1:]]
         filled = op.params | {"fill_value": -1} if index else op.params
@@ -148,7 +147,7 @@ class _Rows:
         raise _Inseparable
 
     def _is_positive(self, var: Var) -> bool:
-        op = self.graph.made_by(var, "exp", "mark", *_MOVES)
+        op = self.graph.made_by(var, "exp", "mark", *PICKS)
         return op is not None and (op.name == "exp" or self._is_positive(op.inputs[0]))
 
     def total(self, read: _Read, factor: Any) -> Array:

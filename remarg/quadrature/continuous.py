@@ -38,7 +38,7 @@ class Continuous(SumStage):
         """Return where the mode search starts if it is told nothing."""
         return np.full((self.dim, self.size), START)
 
-    def ascend(self, task: Task, start: Array, tolerance: Any = _PLACED) -> Peak:
+    def ascend(self, task: Task, start: Array, tolerance: Any) -> Peak:
         def look(x: Array, root: Array) -> Local:
             if task.innermost and not self.reverse_only:
                 value, gradient, shape = curvature.exact(task.log_density, x, False, frozen=True)

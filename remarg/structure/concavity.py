@@ -9,8 +9,9 @@ import numpy as np
 from remarg.program import host
 from remarg.program.graph import Graph, Op, Var
 from remarg.structure.degree import degrees
+from remarg.structure.rules import PICKS
 
-_MOVES = ("broadcast_in_dim", "copy", "gather", "reshape", "slice", "squeeze", "transpose")
+_MOVES = (*PICKS, "copy")
 _SUMS = (*_MOVES, "add", "concatenate", "mark", "reduce_sum", "select_n")
 _DEPTH = 8  # of the search for a factor's sign
 

@@ -23,6 +23,8 @@ _COMPILED_ONLY = """acospi asinpi atan2pi atanpi bessel_i0e bessel_i1e clz compl
 _WITH_PARAMETERS = ("bitcast_convert_type", "convert_element_type", "integer_pow")
 ELEMENTWISE = frozenset([*host.ELEMENTWISE, *_COMPILED_ONLY.split(), *_WITH_PARAMETERS])
 MOVES = frozenset(host.MOVES)
+# The moves whose every element is one of their first input's.
+PICKS = ("broadcast_in_dim", "gather", "reshape", "slice", "squeeze", "transpose")
 REDUCTIONS = frozenset(host.REDUCTIONS) | {"argmax", "argmin", "reduce_xor"}
 _CUMULATIVE = frozenset({"cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"})
 _MATRIX = frozenset({"cholesky", "eig", "eigh", "lu", "qr", "svd"})
