@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-_MOST_STEPS = 80
+_MOST_STEPS, _MOST_DASHES = 80, 8
 _MOST_STARTS = 14  # tries at finding any point where the density is positive
 START = 0.0137  # off zero, where symmetric densities are stationary
 
@@ -21,6 +21,9 @@ class Local(NamedTuple):
     length: Array
     definite: Array
     kept: Any = None
+
+    def within(self, tolerance: Any) -> Array:
+        return self.definite & (self.decrement < tolerance)
 
 
 class _State(NamedTuple):
@@ -59,9 +62,6 @@ def climb(
     def moved(x: Any, step: Any, fraction: Array) -> Any:
         return jax.tree.map(lambda t, a, b: a + t * b, spread(fraction), x, step)
 
-    def arrived(local: Local) -> Array:
-        return local.definite & (local.decrement < tolerance)
-
     def advance(state: _State) -> _State:
         old, new, t = state.local, look(state.trial, state.local.kept), state.fraction
         gain = new.value - old.value
@@ -84,7 +84,8 @@ def climb(
         radius = jnp.where(lost, state.radius, radius)
         t = jnp.minimum(wanted, radius / (local.length + 1e-300))
         stalled = ~accept & (t * t * local.decrement < 1e-2 * tolerance)
-        done = jnp.where(lost, state.rounds >= _MOST_STARTS, state.done | arrived(local) | stalled)
+        done = state.done | local.within(tolerance) | stalled
+        done = jnp.where(lost, state.rounds >= _MOST_STARTS, done)
         elsewhere = jnp.where(state.rounds % 2, -0.3, 0.4) * (1 << (state.rounds // 2))
         trial = choose(
             lost, jax.tree.map(lambda a: jnp.full_like(a, elsewhere), x), moved(x, local.step, t)
@@ -99,5 +100,26 @@ def climb(
         _State(jnp.zeros((), int), start, unseen, start, zeros, zeros + 2, no),
     )
     last = state.local
-    near = last.definite & (last.decrement < jnp.maximum(tolerance, 1e-6))
+    near = last.within(jnp.maximum(tolerance, 1e-6))
     return moved(state.x, last.step, near.astype(float)), last, near
+
+
+def dash(
+    look: Callable[[Any, Any], Local], start: Array, tolerance: Any, kept: Array
+) -> tuple[tuple[Array, Array, Array], Array]:
+    """Take a few shortened Newton steps with no safeguard, at a fraction of the bookkeeping.
+
+    Return the modes, with the value and what was kept near them, and whether all were reached.
+    """
+
+    def advance(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        rounds, (x, _, kept), _ = state
+        new = look(x, kept)
+        x += new.step * lax.rsqrt(1 + new.length**2 / 4)
+        arrived = jnp.all(new.within(tolerance) & jnp.isfinite(new.value))
+        return rounds + 1, (x, new.value, new.kept), arrived
+
+    unseen = (start, jnp.zeros(start.shape[-1]), kept)
+    return lax.while_loop(
+        lambda state: (state[0] < _MOST_DASHES) & ~state[2], advance, (0, unseen, False)
+    )[1:]

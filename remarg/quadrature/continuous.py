@@ -10,7 +10,7 @@ from jax import Array, lax
 from remarg.program.pytree import record, static
 from remarg.quadrature import blocks, curvature, small
 from remarg.quadrature.blocks import Block
-from remarg.quadrature.climb import START, Local, climb
+from remarg.quadrature.climb import START, Local, climb, dash
 from remarg.quadrature.passes import is_tiny, lanes
 from remarg.quadrature.probes import Peak
 from remarg.quadrature.product import HERMITE_SIZES, Product, hermite_rows
@@ -49,10 +49,18 @@ class Continuous(SumStage):
                 )
             return Local(value, *shape.newton(gradient), shape.definite, shape.root)
 
-        root = jnp.broadcast_to(jnp.eye(self.dim)[..., None], (self.dim, *start.shape))
-        centre, local, _ = climb(look, start, self.size, tolerance, root)
-        log_volume = small.total(jnp.log(small.diagonal(local.kept)))
-        return Peak(centre, local.kept, log_volume, local.value)
+        unit = jnp.broadcast_to(jnp.eye(self.dim)[..., None], (self.dim, *start.shape))
+
+        def safely() -> tuple[Array, Array, Array]:
+            centre, local, _ = climb(look, start, self.size, tolerance, unit)
+            return centre, local.value, local.kept
+
+        if self.concave and is_tiny(task) and task.start is None:
+            found, arrived = dash(look, start, tolerance, unit)
+            centre, height, root = lax.cond(arrived, lambda: found, safely)
+        else:
+            centre, height, root = safely()
+        return Peak(centre, root, small.total(jnp.log(small.diagonal(root))), height)
 
     def depth(self, task: Task) -> Array:
         effort = task.effort
