@@ -85,14 +85,18 @@ def _pull_back(remembered: Any, cotangent: Any) -> tuple[Any, ...]:
     def slope(x: Array, share: Array, number: Array) -> Leaves:
         return jax.vjp(lambda live: height(live, x, number), live)[1](share)[0]
 
+    weigh = blocks.bookkeeping(task, grid, _weigh)
+
     def add(numbers: Array, count: Array, total: Leaves) -> Leaves:
-        def again() -> Block:
+        def kept() -> tuple[Array, Array]:
+            return weigh(last, anchor, cotangent)
+
+        def again() -> tuple[Array, Array]:
             points, weights = blocks.place(task, grid, numbers)
             heights = passes.evaluate(task, points, count)[0]
-            return Block(points, weights * jnp.exp(heights - value))
+            return weigh(Block(points, weights * jnp.exp(heights - value)), anchor, cotangent)
 
-        block = last if whole is True else lax.cond(whole, lambda: last, again)
-        tables = (*blocks.bookkeeping(task, grid, _weigh)(block, anchor, cotangent), numbers)
+        tables = (*(kept() if whole is True else lax.cond(whole, kept, again)), numbers)
         return passes.add_up(task, slope, tables, count, total)
 
     count = jnp.where(jnp.any(cotangent != 0), grid.count, 0).astype(int)
