@@ -111,6 +111,23 @@ def test_a_gamma_frailty_gives_the_negative_multinomial(size):
     assert_close(lik.marginal({"beta": 0.3}), expected(0.3))
 
 
+@pytest.mark.parametrize("sds", [0, 5, -40, 300])
+def test_a_mode_is_found_however_far_it_is_from_the_prior(sds):
+    y = 10**4 * (1 + Y)
+    offset = np.log(10**4) - 0.1 * sds
+    lik = bound(lambda b, u: counts(jnp.exp(offset + b * X + u[G]), y), dist.Normal(0, 0.1))
+    assert is_folded(lik)
+
+    def expected(beta):
+        def log_f(z):
+            terms = poisson(y, offset + beta * X + 0.1 * (z + sds * (np.bincount(G) > 0))[..., G])
+            return by_subject(terms, G, SUBJECTS) + oracles.normal(z + sds * (np.bincount(G) > 0))
+
+        return oracles.integral(log_f)
+
+    agree(lik, expected, 0.1)
+
+
 def test_a_slope_is_not_summed_first():
     lik = bound(lambda b, u: counts(jnp.exp(b + X * u[G])))
     assert not is_folded(lik)

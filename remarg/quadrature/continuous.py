@@ -165,15 +165,18 @@ class Quadrature(Continuous):
         lattice, size, least, resolvable = self._first(task, found, base, alive)
         sizes = np.array([n for n in HERMITE_SIZES if n <= self._most])
 
-        always = self.dim == 1 and task.effort.verify is True  # a lattice, which needs no table
-
         def grid_of(state: _Attempt) -> Product:
             rule = {"size": state.size, "lattice": state.lattice, "ends": state.ends}
             return replace(
-                base, **rule, table=None if always else hermite_rows(state.size), checked=True
+                base,
+                **rule,
+                table=None if lattice is True else hermite_rows(state.size),
+                checked=True,
             )
 
         def attempt(state: _Attempt) -> _Attempt:
+            if lattice is True:  # for good, so XLA may drop all that concerns Gauss-Hermite
+                state = state._replace(lattice=jnp.array(True))
             grid = grid_of(state)
             result = sweep(task, grid)
             spacing, beyond = grid.errors(result.signature)

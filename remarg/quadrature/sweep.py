@@ -83,7 +83,7 @@ def _add(
         kept, luck = _drawn(tally, points, weights, mass)
     elif kept is not None:
         kept = _highest(tally, points, heights)
-    sums = jnp.pad(marks, [(0, 0), (1, 0)], constant_values=1).T @ weights
+    sums = jnp.pad(marks.T, [(1, 0), (0, 0)], constant_values=1) @ weights
     signature = tally.signature * shrink + sums[1:]
     broken = tally.broken | (small.fold(jnp.minimum, heights) < _ZERO)
     return _Tally(top, mass + sums[0], error, signature, kept, broken, luck), weights
