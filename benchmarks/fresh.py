@@ -39,8 +39,12 @@ class Runner:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             return pool.submit(_with_memory, function, *args).result()
 
-    def median(self, function, *args):
-        runs = [self.once(function, *args)]
+    def runs(self, run):
+        """Call `run` with each repeat's number, unless the first takes long, and give a table."""
+        runs = [run(0)]
         while len(runs) < self.repeats and runs[0].get("s", 0) < self.long:
-            runs.append(self.once(function, *args))
-        return pd.DataFrame(runs).median().to_dict()
+            runs.append(run(len(runs)))
+        return pd.DataFrame(runs)
+
+    def median(self, function, *args):
+        return self.runs(lambda _: self.once(function, *args)).median().to_dict()

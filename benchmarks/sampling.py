@@ -1,5 +1,7 @@
 """Effective samples per second: the marginal posterior against sampling the effects."""
 
+from functools import partial
+
 import arviz as az
 import jax
 import jax.numpy as jnp
@@ -30,22 +32,25 @@ def _non_centre(name, fn, obs):
     return None, base.loc + base.scale * z
 
 
-def _stock(model, data):
+def _stock(model, data, seed):
     mcmc = MCMC(
         NUTS(model), num_warmup=1000, num_samples=DRAWS, num_chains=CHAINS, progress_bar=False
     )
-    mcmc.run(jax.random.key(0), **data)
+    mcmc.run(jax.random.key(seed), **data)
     return mcmc.get_samples(group_by_chain=True), mcmc.get_extra_fields()["diverging"]
 
 
-def _ours(model, data):
-    idata = remarg.nuts(model.bind(**data), seed=0, progress_bar=False)
+def _ours(model, data, seed, per_subject=True):
+    idata = remarg.nuts(model.bind(**data), seed=seed, per_subject=per_subject, progress_bar=False)
     return idata.posterior, idata.sample_stats["diverging"]
 
 
-def _sample(name, route):
+_OURS = {"remarg.nuts": _ours, "unfinished": partial(_ours, per_subject=False)}
+
+
+def _sample(name, route, seed):
     """Time a route, and summarise each element of the parameters that are not effects."""
-    if route != "remarg.nuts":
+    if route not in _OURS:
         jax.config.update("jax_num_cpu_devices", CHAINS)  # so that numpyro's chains use all cores
     case = _ALL[name]
     data, effects = case.data(), np.atleast_1d(case.effects).tolist()
@@ -56,7 +61,7 @@ def _sample(name, route):
     elif route != "centred":
         model = handlers.reparam(model, dict.fromkeys(hidden[len(effects) :], _non_centre))
         model = remarg.marginalize(model, effects)
-    seconds, (draws, diverging) = timed(_ours if route == "remarg.nuts" else _stock, model, data)
+    seconds, (draws, diverging) = timed(_OURS.get(route, _stock), model, data, seed)
     sites = handlers.trace(handlers.seed(case.model, 0)).get_trace(**data)
     latent = [n for n, s in sites.items() if s["type"] == "sample" and not s["is_observed"]]
     columns = [
@@ -71,21 +76,27 @@ def _sample(name, route):
 
 
 def _gap(a, b):
-    """Return the largest difference of posterior means, in Monte Carlo errors."""
-    numbers = [key.split()[1] for key in a if key.startswith("mean")]
-    errors = [np.hypot(a[f"error {i}"], b[f"error {i}"]) for i in numbers]
-    return np.max(np.abs([a[f"mean {i}"] - b[f"mean {i}"] for i in numbers]) / errors)
+    """Return the largest difference of posterior means, in Monte Carlo errors, pooling the runs."""
+    means = [runs.filter(like="mean").mean().to_numpy() for runs in (a, b)]
+    variances = [(runs.filter(like="error") ** 2).mean().to_numpy() / len(runs) for runs in (a, b)]
+    return np.max(np.abs(means[0] - means[1]) / np.sqrt(sum(variances)))
 
 
 def _row(runner, name, stock):
-    sampled = [runner.median(_sample, name, route) for route in ("centred", "non-centred")]
-    best = max(sampled, key=lambda result: result["ESS/s"])
-    ours = runner.median(_sample, name, "remarg.nuts")
-    row = {"effects sampled ESS/s": best["ESS/s"], "remarg.nuts ESS/s": ours["ESS/s"]}
-    row |= {"ratio": ours["ESS/s"] / best["ESS/s"], "s": ours["s"], "GB": ours["GB"]}
-    row |= {"divergences": ours["divergences"], "gap in MC errors": _gap(ours, best)}
+    def runs(route):
+        # An effective sample size varies more with the seed than a time does between runs.
+        return runner.runs(lambda seed: runner.once(_sample, name, route, seed))
+
+    def rate(table):
+        return table["ESS/s"].median()
+
+    best, ours = max(runs("centred"), runs("non-centred"), key=rate), runs("remarg.nuts")
+    row = {"effects sampled ESS/s": rate(best), "remarg.nuts ESS/s": rate(ours)}
+    row |= {"ratio": rate(ours) / rate(best), **ours[["s", "GB"]].median()}
+    row["share of finishing"] = 1 - runs("unfinished")["s"].median() / row["s"]
+    row |= {"divergences": ours["divergences"].sum(), "gap in MC errors": _gap(ours, best)}
     if stock:
-        row["stock NUTS ratio"] = runner.median(_sample, name, "stock")["ESS/s"] / best["ESS/s"]
+        row["stock NUTS ratio"] = rate(runs("stock")) / rate(best)
     return row
 
 
