@@ -121,5 +121,5 @@ def dash(
 
     unseen = (start, jnp.zeros(start.shape[-1]), kept)
     return lax.while_loop(
-        lambda state: (state[0] < _MOST_DASHES) & ~state[2], advance, (0, unseen, False)
+        lambda state: (state[0] < _MOST_DASHES) & ~state[2], advance, (0, unseen, jnp.array(False))
     )[1:]
