@@ -15,8 +15,9 @@ from numpyro import handlers
 from remarg.analysis import arguments
 from remarg.distributions.event_time import EventTime
 from remarg.errors import AccuracyError, StructureError
-from remarg.likelihood.averages import Average, unpadded
+from remarg.likelihood.averages import unpadded
 from remarg.likelihood.part import JOINT, Part
+from remarg.likelihood.projected import settled
 from remarg.model.recorder import Message
 from remarg.model.tracing import Call, trace, unknown_site
 from remarg.model.wrappers import unwrap
@@ -263,8 +264,7 @@ class Target:
             value = part.function({}, {NAME: part.proved.terms[term].var})
             self._require_numbers(value.on_host(point)[NAME])
             return lambda params: self.gapped(value.on_host(self.inputs(params))[NAME])
-        average = Average.of(part, self._roles, [term])
-        means, effort = average.settle(point)
+        average, means, effort = settled(part, self._roles, [term], point)
         if not np.isfinite(means[term, 1]).all():
             self._require_numbers(average.at_mode(point)[term])
             raise AccuracyError(

@@ -27,13 +27,13 @@ def unpadded(array: Any, shape: Sequence[int]) -> Any:
 
 
 @record
-class _Powers:
+class Powers:
     """A readout's arrays less an origin, by power, or else their classes' indicators.
 
     The square comes with an origin. "Power" 0 is the absolute value, which tells if a mean exists.
     """
 
-    readout: Readout
+    readout: Any
     origin: Mapping[int, Any]
     classes: tuple[tuple[int, int], ...] = static()
 
@@ -65,9 +65,10 @@ class _Powers:
 
 
 @steered
-def _average(integrand: Integrand, powers: _Powers, params: Any, effort: Effort, tol: Any) -> Any:
+def averaged(integrand: Any, powers: Powers, params: Any, effort: Effort, tol: Any) -> Any:
+    """Return whether each subject's integral is sound, its error, and the means."""
     task = Task(integrand.given(params), effort)
-    powers = _Powers(powers.readout.given(params), powers.origin, powers.classes)
+    powers = Powers(powers.readout.given(params), powers.origin, powers.classes)
     (value, error, _), means = task.stage.average(task, powers)
     return (error <= tol + 2 * rounding(value)) & jnp.isfinite(value), error, means
 
@@ -91,7 +92,7 @@ class Average:
     @classmethod
     def of(cls, part: Part, roles: Sequence[str], terms: Sequence[int]) -> "Average":
         def make() -> Average:
-            layout = part.layout(roles, terms)
+            layout = part.layout(roles, [part.proved.terms[i].var for i in terms])
             peaks = part.proved.numbers(["peak" if role == "prior" else role for role in roles])
             return cls(part, layout.integrand(), layout.readout(terms), layout.integrand(peaks))
 
@@ -105,12 +106,15 @@ class Average:
         part = self.part
         return unpadded(np.asarray(array), part.traced.graph.shapes[part.proved.terms[term].var])
 
+    def on_rule(self, params: Any, effort: Effort, origin: Any, classes: Any) -> Any:
+        powers = Powers(self.readout, origin, classes)
+        return averaged(self.integrand, powers, params, effort, self.tol)
+
     def _means(self, params: Any, effort: Effort, origin: Any = None, classes: Any = ()) -> Any:
         padded = {i: np.zeros(self.readout.owners(0)[i].shape) for i in origin or {}}
         for i, array in padded.items():
             unpadded(array, origin[i].shape)[...] = origin[i]
-        powers = _Powers(self.readout, padded, tuple(classes))
-        ok, error, means = _average(self.integrand, powers, params, effort, self.tol)
+        ok, error, means = self.on_rule(params, effort, padded, tuple(classes))
         return ok, error, {key: self._own(key[0], mean) for key, mean in means.items()}
 
     def at_mode(self, params: Mapping[str, Any]) -> dict[int, np.ndarray]:
@@ -118,14 +122,14 @@ class Average:
         return {i: self._own(i, array) for i, array in found.items()}
 
     @property
-    def _dim(self) -> int:
+    def dim(self) -> int:
         return sum(stage.dim for stage in self.integrand.stages if isinstance(stage, Continuous))
 
     def efforts(self) -> list[Effort]:
         """Return ever finer and wider rules: one may fit the integrand and not its product."""
-        first, growth = {1: (33, 2.0), 2: (25, 1.5)}.get(self._dim, (15, 1.3))
+        first, growth = {1: (33, 2.0), 2: (25, 1.5)}.get(self.dim, (15, 1.3))
         # Heavy tails need more nodes than these anyway; then only a tighter `tol` changes the step.
-        tighter = 1 if self._dim > 2 else 10
+        tighter = 1 if self.dim > 2 else 10
         return [
             Effort(max(self.tol / tighter**k, 1e-13), True, True, int(first * growth**k), d).dial()
             for k, d in enumerate(_DEPTHS)
@@ -178,7 +182,7 @@ class Average:
                 if key[1]
             )
 
-        for effort in (effort.dial() for effort in cheap_efforts(self.tol, self._dim)):
+        for effort in (effort.dial() for effort in cheap_efforts(self.tol, self.dim)):
             if all(suffices(effort, *pair) for pair in zip(points, truths, strict=True)):
                 return effort
         return max(enough, key=lambda effort: int(effort.nodes))

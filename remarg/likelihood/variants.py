@@ -13,6 +13,7 @@ from remarg.likelihood import effects as posterior
 from remarg.likelihood.averages import Average
 from remarg.likelihood.marginal import Marginal, Unreached, evaluate
 from remarg.likelihood.part import Part
+from remarg.likelihood.projected import settled
 from remarg.model.integrand import Integrand
 from remarg.model.summation import Summation
 from remarg.program import function
@@ -135,7 +136,7 @@ def expected_log(part: Part, params: Params) -> np.ndarray:
     numbers = [i for i in proved.numbers(["data"]) if proved.terms[i].units]
     total = np.zeros(size) + np.asarray(_unreached(part.unreached, params)[0])
     if numbers:
-        means, _ = Average.of(part, ["prior"], numbers).settle(params)
+        means = settled(part, ["prior"], numbers, params)[1]
         for i in numbers:
             owned = proved.owners[i] >= 0
             total += np.bincount(proved.owners[i][owned], means[i, 1][owned], size)

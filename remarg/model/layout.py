@@ -82,7 +82,7 @@ class Layout:
     tol
         Decides only which kind of rule is used; None for the default.
     averaged
-        The terms whose means will be wanted, by number.
+        The arrays whose means will be wanted.
     """
 
     def __init__(
@@ -91,11 +91,12 @@ class Layout:
         roles: Collection[str],
         rule: GaussHermite | None,
         tol: float | None,
-        averaged: Sequence[int] = (),
+        averaged: Sequence[Var] = (),
     ) -> None:
         self._proved, self._rule, self._tol, self._averaged = proved, rule, tol, averaged
         self._graph, self._blocks = proved.traced.graph.copy(), _blocks(proved)
         self._terms = proved.numbers(roles)
+        self._density = [proved.terms[i].var for i in self._terms]
         self._joint = self._is_joint("data" in roles)
         self._slots = tuple(
             replace(slot, depth=0 if self._joint else i, part=i if self._joint else None)
@@ -104,10 +105,17 @@ class Layout:
         )
         self.stages = (self._joint_stage(),) if self._joint else self._chain()
 
-    def _degree(self, blocks: Sequence[_Block], terms: Sequence[int]) -> float:
+    def _degree(self, blocks: Sequence[_Block], arrays: Sequence[Var]) -> float:
         marks = self._graph.marks
         found = degrees(self._graph, [marks[slot.key] for block in blocks for slot in block.slots])
-        return max((found.get(self._proved.terms[i].var, 0) for i in terms), default=0)
+        return max((found.get(var, 0) for var in arrays), default=0)
+
+    @property
+    def is_gaussian(self) -> bool:
+        """Whether the effects' law is Gaussian, or is taken to be by Laplace's method."""
+        laplace = self._rule is not None and self._rule.n == 1
+        real = all(block.kind == "real" for block in self._blocks)
+        return real and (laplace or self._degree(self._blocks, self._density) <= 2)
 
     def _is_joint(self, with_data: bool) -> bool:
         """Decide whether several factors are taken together, rather than one inside another."""
@@ -115,7 +123,7 @@ class Layout:
         if len(grouping.factors) == 1 or (grouping.crossed and not with_data):
             return False
         continuous = all(block.kind == "real" for block in blocks)
-        if continuous and self._degree(blocks, self._terms) <= 2:
+        if continuous and self._degree(blocks, self._density) <= 2:
             few = all(block.dim <= 3 for block in blocks)
             return grouping.crossed or not few or self._degree(blocks, self._averaged) <= 1
         if continuous and self._rule is not None and self._rule.n == 1:
@@ -131,7 +139,7 @@ class Layout:
         return False
 
     def _laplace(self, blocks: Sequence[_Block], nodes: int, **fields: Any) -> Joint:
-        gaussian = self._degree(blocks, self._terms) <= 2
+        gaussian = self._degree(blocks, self._density) <= 2
         stage = Joint(
             budget=1,
             gaussian=gaussian,
@@ -187,7 +195,7 @@ class Layout:
                 "continuous."
             )
         simple = dim > 3 or self._degree([block], self._averaged) <= 1
-        if last and (self._rule or (simple and self._degree([block], self._terms) <= 2)):
+        if last and (self._rule or (simple and self._degree([block], self._density) <= 2)):
             return self._laplace([block], self._rule.n if self._rule else 1, **fields)
         if dim > MOST_EFFECTS:
             raise AccuracyError(
@@ -197,8 +205,7 @@ class Layout:
             )
         fields["reverse_only"] = self._placed(self._terms).function.late.reverse_only
         sources = [self._graph.marks[slot.key] for slot in block.slots]
-        terms = [self._proved.terms[i].var for i in self._terms]
-        fields["concave"] = last and is_concave(self._graph, sources, terms)
+        fields["concave"] = last and is_concave(self._graph, sources, self._density)
         if dim > 5 or (dim > 3 and (self._tol is None or self._tol >= 1e-4)):
             return Sobol(budget=2**14 if nested else 2**20, **fields)
         return Quadrature(budget=_MOST_NODES.get(dim, 2**20) // (16 if nested else 1), **fields)

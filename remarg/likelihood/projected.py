@@ -1,0 +1,106 @@
+"""Means over several Gaussian effects, as means over one.
+
+A linear predictor of Gaussian effects is Gaussian itself. So a row that sees them only through its
+predictor needs that predictor's mean and variance, and then a rule on a line.
+"""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from remarg.errors import StructureError
+from remarg.likelihood.averages import Average, Powers, averaged
+from remarg.likelihood.part import Part
+from remarg.model.integrand import Readout
+from remarg.program import function
+from remarg.program.pytree import record
+from remarg.quadrature.standard import STANDARD_NORMAL
+from remarg.quadrature.task import Effort
+from remarg.structure.predictors import predictor
+
+_PREDICTOR = "linear predictor"
+
+
+@record
+class _Links:
+    """A readout at one standard normal, from each term's predictor's mean and mean square."""
+
+    functions: dict[int, function.Function]
+    moments: Mapping[tuple[int, int], Any]
+    params: Any = None
+
+    def given(self, params: Mapping[str, Any]) -> "_Links":
+        return replace(self, params=params)
+
+    def __call__(self, points: tuple[Any, ...]) -> dict[int, Array]:
+        found: dict[int, Array] = {}
+        for i, link in self.functions.items():
+            mean = self.moments[i, 1]
+            variance = self.moments[i, 2] - mean**2  # NaN if the mean is infinite
+            value = mean + jnp.sqrt(jnp.where(variance > 0, variance, 0)) * points[0][0, 0]
+            found |= link({**self.params, _PREDICTOR: value})
+        return found
+
+    def owners(self, depth: int) -> dict[int, Array]:
+        codes = {i: link.code for i, link in self.functions.items()}
+        return {i: jnp.zeros(c.kinds[c.outputs[i]][0], np.int32) for i, c in codes.items()}
+
+
+@dataclass(frozen=True)
+class _Projected(Average):
+    """An average that takes the moments of `predictors` under the law `gaussian` first."""
+
+    gaussian: Any
+    predictors: Readout
+    links: dict[int, function.Function]
+
+    @property
+    def dim(self) -> int:
+        return 1
+
+    def on_rule(self, params: Any, effort: Effort, origin: Any, classes: Any) -> Any:
+        squares = Powers(self.predictors, dict.fromkeys(self.links, 0.0), ())
+        exact = Effort(self.tol, verify=False, nodes=3)
+        ok, error, moments = averaged(self.gaussian, squares, params, exact, self.tol)
+        powers = Powers(_Links(self.links, moments), origin, classes)
+        return ok, error, averaged(STANDARD_NORMAL, powers, params, effort, self.tol)[2]
+
+
+def _project(general: Average, roles: Sequence[str], terms: Sequence[int]) -> Average | None:
+    part, frame = general.part, general.part.frame
+    graph, sources = frame.traced.graph, frame.traced.select("real", frame.units).values()
+    if sum(stage.dim for stage in general.integrand.stages) == 1:
+        return None
+    found = {i: predictor(graph, sources, frame.terms[i].var) for i in terms}
+    cuts = {i: var for i, var in found.items() if var is not None}
+    with suppress(StructureError):  # too large to take the factors jointly
+        if cuts == found and (layout := part.layout(roles, list(cuts.values()))).is_gaussian:
+            # Every unit has the same weights, so the first one's serve for all.
+            owners = {i: np.zeros(graph.shapes[var], np.int32) for i, var in cuts.items()}
+            predictors = Readout(layout.placed(cuts), (owners,) * len(layout.stages))
+            links = {}
+            for i, var in cuts.items():
+                inputs = {**frame.inputs, _PREDICTOR: var}
+                links[i] = function.extract(graph, inputs, {i: frame.terms[i].var}, inputs.values())
+            own = function.on_device((layout.integrand(), predictors, links))
+            return _Projected(*vars(general).values(), *own)
+    return None
+
+
+def settled(
+    part: Part, roles: Sequence[str], terms: Sequence[int], params: Any
+) -> tuple[Average, dict[tuple[int, int], np.ndarray], Effort]:
+    """Return the quickest way to average some terms, with what `Average.settle` gives by it."""
+    general = Average.of(part, roles, terms)
+    key = ("projected", tuple(roles), tuple(terms))
+    if (projected := part.cached(key, lambda: _project(general, roles, terms))) is not None:
+        means, effort = projected.settle(params)
+        # A jump defeats a lattice, but not the scattered points that the general rule may have.
+        if not any(np.isnan(means[i, 1]).any() for i in terms):
+            return projected, means, effort
+    return general, *general.settle(params)
