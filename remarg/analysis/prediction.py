@@ -96,7 +96,8 @@ def predict(
             estimate = known.evaluate(target.mean, draws, seed).mean(axis=0)
         else:
             estimate = target.mean(known.point)(known.point)
-        recovery = Recovery(target.part, {NAME: target.part.traced.vars["value", NAME]})
+        arrays = {NAME: target.part.traced.vars["value", NAME]}
+        recovery = Recovery(target.part, arrays, likelihood=False)
         repeats = int(np.clip(_SPARE_WORK // (count * recovery.work), 1, _MOST_REPEATS))
         inputs = {k: np.repeat(v, repeats, axis=0) for k, v in target.inputs(values, 1).items()}
         columns = spread(target.gapped(recovery(inputs, count * repeats, seed)[2][NAME]), level)

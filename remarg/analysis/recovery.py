@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from remarg.analysis import ladders
+from remarg.analysis.ladders import Ladder, Rule
 from remarg.errors import AccuracyError
 from remarg.likelihood.averages import unpadded
 from remarg.likelihood.hazards import check_hazards
@@ -22,9 +24,8 @@ from remarg.program.function import on_device
 from remarg.program.graph import Var
 from remarg.program.pytree import record
 from remarg.program.steered import COMPILER_OPTIONS
-from remarg.quadrature.continuous import Continuous, cheap_lattices
+from remarg.quadrature.continuous import Continuous
 from remarg.quadrature.discrete import Finite
-from remarg.quadrature.sobol import Sobol
 from remarg.quadrature.task import Effort, Task
 
 _ERROR = 2.5e-4  # allowed at the draws that are checked, a quarter of what is promised for all
@@ -34,24 +35,25 @@ Draws = Mapping[str, np.ndarray]
 
 @record
 class _Program:
-    """`exact` draws the effects. `ruled` gives the likelihood where that sweep cannot.
+    """`drawing` draws the effects. `valuing` gives the likelihood where that sweep cannot.
 
     That is if the user has fixed the rule, or if it is Sobol's, whose error changes with its shift.
     """
 
-    exact: Marginal
-    ruled: Marginal | None
     arrays: Any
     start: Any
-    effort: Effort
-    drawing: Effort
+    drawing: Rule
+    valuing: Rule | None = None
 
     def __call__(self, params: Any, noise: Any) -> tuple[Any, Any, Any]:
-        (value, loose), integrand = self.exact.unreached(params), self.exact.integrand
+        exact, effort = self.drawing.marginal, self.drawing.effort
+        (value, loose), integrand = exact.unreached(params), exact.integrand
         if integrand is None:
-            return value + jnp.zeros(len(self.exact.multipliers)), loose, self.arrays(params)
-        integral, points = Task(integrand.given(params), self.drawing, (), self.start).draw(noise)
-        value = value + integral if self.ruled is None else self.ruled(params, self.effort).value
+            return value + jnp.zeros(len(exact.multipliers)), loose, self.arrays(params)
+        integral, points = Task(integrand.given(params), effort, (), self.start).draw(noise)
+        value += integral
+        if (rule := self.valuing) is not None:
+            value = rule.marginal(params, rule.effort).value
         return value, loose, self.arrays.given(params)(points)
 
 
@@ -80,10 +82,13 @@ class Recovery:
     """Draws the effects of one part, and evaluates some of the model's arrays at them.
 
     A node of a randomly shifted lattice, chosen by its weight, has the continuous law of the
-    integrand up to the lattice's error. The same sweep gives the log likelihood.
+    integrand up to the lattice's error. The same sweep gives the log likelihood, but only roughly
+    unless `likelihood` is set.
     """
 
-    def __init__(self, part: Part, arrays: Mapping[Any, Var], effects: bool = True) -> None:
+    def __init__(
+        self, part: Part, arrays: Mapping[Any, Var], effects: bool = True, likelihood: bool = True
+    ) -> None:
         self._part, self._exact = part, part.marginal
         self._shapes = {key: part.traced.graph.shapes[var] for key, var in arrays.items()}
         self._arrays: Any = part.function({}, arrays)
@@ -102,16 +107,13 @@ class Recovery:
         size = len(part.subjects) + sum(map(part.traced.graph.size, arrays.values()))
         self._length = int(np.clip(_ELEMENTS // size, 1, 100))
         tol = max(_ERROR, part.tolerance(self._stages))
-        dims = [stage.dim for stage in self._stages if isinstance(stage, Continuous)]
-        self._scattered = any(isinstance(stage, Sobol) for stage in self._stages)
-        cheap = cheap_lattices(tol, max(dims)) if dims else []
-        self._drawing = None
-        if self._scattered and len(self._stages) == 1:
-            # Go further unverified: Sobol's error bound is cautious, and costs far more points.
-            cheap = cheap_lattices(tol, 1)
-            # A draw's error falls as one over the number of points, so a few thousand are enough.
-            self._drawing = cheap[2]
-        self._efforts = [*cheap, Effort(tol, True, True)]
+        self._ladders = [ladders.for_draws(self._exact, tol)]
+        if likelihood and self._stages and part.options.rule:
+            self._ladders.append(Ladder([Rule(part.marginal, Effort(tol, True, True))], np.inf))
+        elif likelihood and ladders.is_scattered(self._exact):
+            self._ladders.append(ladders.for_scattered_values(self._exact, tol))
+        elif likelihood:
+            self._ladders = [ladders.lattices(self._exact, tol)]
         self._start = None
 
     @property
@@ -122,23 +124,19 @@ class Recovery:
         return prod(nodes) * sum(owner.size for owner in self._part.proved.owners)
 
     def _choose(self, hard: Sequence[Draws], strict: bool) -> _Program:
-        """Drop the lattices that are too coarse for some of these parameters."""
-        part, verified = self._part, self._efforts[-1]
+        """Drop the rules that are too coarse for some of these parameters."""
+        part, verified = self._part, Effort(min(ladder.bound for ladder in self._ladders) / 2)
         for params in hard if self._stages else ():
-            truth, _ = evaluate(self._exact, params, Effort(verified.tol / 2).dial())
+            truth, _ = evaluate(self._exact, params, verified.dial())
             if strict:
                 part.require(truth.ok, truth.error)
                 check_hazards(part, params, truth.centre if self._exact is part.marginal else None)
-            while len(self._efforts) > 1:
-                rough, _ = evaluate(self._exact, params, self._efforts[0].dial())
-                if np.all((np.abs(rough.value - truth.value) < verified.tol) | ~truth.ok):
-                    break
-                self._efforts.pop(0)
+            for ladder in self._ladders:
+                ladder.prune(params, truth)
             if self._start is None and isinstance(self._stages[0], Continuous):
                 self._start = truth.centre
-        ruled = part.marginal if self._scattered or (self._stages and part.options.rule) else None
-        efforts = (self._efforts[0], self._drawing or self._efforts[0])
-        return on_device(_Program(self._exact, ruled, self._arrays, self._start, *efforts))
+        rules = [ladder.rules[0] for ladder in self._ladders]
+        return on_device(_Program(self._arrays, self._start, *rules))
 
     def _noise(self, rng: np.random.Generator) -> list[Any]:
         return [stage.noise(rng, self._length) for stage in self._stages] or [
