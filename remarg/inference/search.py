@@ -276,7 +276,7 @@ class Search:
     def _verify(self) -> bool:
         """Replace the point by a verified one; tell whether that is still at the optimum."""
         rung, rough, verified = self.rung, self.point, len(self.objective.efforts) - 1
-        if rung < verified and self._is_large:
+        if rung < verified:
             # If a cheap rule's value proves right, so is its gradient, which costs as much again.
             truth = self.objective(rough.z, self.objective.efforts[-1], rough, gradient=False)
             for effort in self.objective.efforts[rung : min(rung + 3, verified)]:
