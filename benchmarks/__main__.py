@@ -13,7 +13,7 @@ TABLES = {
     "gradient": fits.gradient,
     "growth": fits.growth,
     "nuts": sampling.table,
-    "crossed": sampling.crossed,
+    "harder": sampling.harder,
     "width": width.table,
     "enumeration": width.enumeration,
 }

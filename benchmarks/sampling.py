@@ -14,13 +14,13 @@ from numpyro.infer import MCMC, NUTS
 import remarg
 from benchmarks.fresh import timed
 from benchmarks.real import REAL, SALAMANDER, Case
-from benchmarks.simulated import Design
+from benchmarks.simulated import Design, four_data, four_effects
 
 CHAINS, DRAWS = 4, 1000
 _SIMULATED = Design(20_000)
 CASES = {name: case for name, case in REAL.items() if name != "cbpp"}
 CASES["2,000 simulated subjects"] = Case("u", _SIMULATED.data, _SIMULATED.model)
-_ALL = CASES | {"salamander": SALAMANDER}
+HARDER = {"salamander": SALAMANDER, "four effects": Case("u", four_data, four_effects)}
 
 
 def _non_centre(name, fn, obs):
@@ -52,7 +52,7 @@ def _sample(name, route, seed):
     """Time a route, and summarise each element of the parameters that are not effects."""
     if route not in _OURS:
         jax.config.update("jax_num_cpu_devices", CHAINS)  # so that numpyro's chains use all cores
-    case = _ALL[name]
+    case = (CASES | HARDER)[name]
     data, effects = case.data(), np.atleast_1d(case.effects).tolist()
     hidden = effects + ["v"] * (name == "salamander")
     model = case.model
@@ -110,5 +110,7 @@ def table(runner):
     yield "geometric mean", {"ratio": np.exp(np.mean(np.log(ratios)))}
 
 
-def crossed(runner):
-    yield "salamander, females integrated out", _row(runner, "salamander", stock=False)
+def harder(runner):
+    """A crossed design with one factor integrated out, and many effects for each subject."""
+    for name, _ in runner.chosen(HARDER):
+        yield name, _row(runner, name, stock=False)

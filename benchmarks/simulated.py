@@ -84,6 +84,26 @@ class Design:
         return f"y ~ {fixed} + (1{' + x1' * self.slope} | g){' + (1 | h)' * bool(self.second)}"
 
 
+def four_data():
+    """Counts from 60 subjects of 15 rows, each with an intercept and three slopes of its own."""
+    rng, g = np.random.default_rng(0), np.repeat(np.arange(60), 15)
+    x = np.column_stack([np.ones(len(g)), rng.normal(size=(len(g), 3))])
+    return {
+        "g": g,
+        "x": x,
+        "y": rng.poisson(np.exp(1 + (x * rng.normal(0, 0.3, (60, 4))[g]).sum(1))),
+    }
+
+
+def four_effects(g, x, y):
+    beta = numpyro.sample("beta", dist.Normal(0, 5).expand([4]))
+    sd = numpyro.sample("sd", dist.HalfNormal(1).expand([4]))
+    root = sd[:, None] * numpyro.sample("corr", dist.LKJCholesky(4, 2.0))
+    with numpyro.plate("g", g.max() + 1):
+        u = numpyro.sample("u", dist.MultivariateNormal(jnp.zeros(4), scale_tril=root))
+    numpyro.sample("y", dist.Poisson(jnp.exp(x @ beta + (x * u[g]).sum(1))), obs=y)
+
+
 DESIGNS = {
     "logistic, 200,000 rows": Design(200_000, r_peer="lme4"),
     "logistic, 1,000,000 rows": Design(1_000_000),
