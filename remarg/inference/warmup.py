@@ -17,6 +17,20 @@ _TRIAL, _SETTLE = 2, 2  # blocks
 _WINDOWS = (2, 4, 8, 12)
 
 
+def off_resonance(step_size: float) -> float:
+    """Shorten a step with which NUTS would miss its U-turns on a standard normal.
+
+    It looks for one after 3, 7, 15, ... steps, and misses it if the orbit goes from short of half a
+    turn to a whole one between two looks. Trajectories are then up to six times too long.
+    """
+    for steps in (3, 7, 15):
+        angles = np.array([0.955 * 2 * np.pi / (2 * steps + 1), np.pi / steps])
+        low, high = 2 * np.sin(angles / 2)
+        if low < step_size < high:
+            return float(low)
+    return step_size
+
+
 class Ensemble:
     """Several chains with one step size and one metric."""
 
@@ -62,7 +76,8 @@ class Ensemble:
             seen = np.clip(np.nan_to_num(draws["acceptance_rate"]).mean(), 1e-4, 1 - 1e-4)
             # For a Gaussian, the normal quantile of half the acceptance grows as the step squared.
             ratio = np.clip(np.sqrt(ndtri(acceptance / 2) / ndtri(seen / 2)), 0.1, 2)
-            self.step_size *= ratio ** (1 / (1 + damping * (block + 1)))
+            change = ratio ** (1 / (1 + damping * (block + 1)))
+            self.step_size = off_resonance(self.step_size * change)
             visited.append(draws["t"].reshape(-1, draws["t"].shape[-1]))
         return np.concatenate(visited)
 
