@@ -42,24 +42,20 @@ class Ladder:
             self.rules.pop(0)
 
 
-def _stages(marginal: Marginal) -> tuple[Any, ...]:
-    return marginal.integrand.stages if marginal.integrand else ()
-
-
 def is_scattered(marginal: Marginal) -> bool:
-    return any(isinstance(stage, Sobol) for stage in _stages(marginal))
+    return any(isinstance(stage, Sobol) for stage in marginal.stages)
 
 
 def lattices(marginal: Marginal, tol: float) -> Ladder:
     """Return rules that give both a draw of the effects and the likelihood."""
-    dims = [stage.dim for stage in _stages(marginal) if isinstance(stage, Continuous)]
+    dims = [stage.dim for stage in marginal.stages if isinstance(stage, Continuous)]
     efforts = [*(cheap_lattices(tol, max(dims)) if dims else ()), Effort(tol, True, True)]
     return Ladder([Rule(marginal, effort) for effort in efforts], tol)
 
 
 def for_draws(marginal: Marginal, tol: float) -> Ladder:
     """Return rules for draws alone, which may be rough where they can miss no second mode."""
-    match _stages(marginal):
+    match marginal.stages:
         case (Sobol(),):
             efforts = [Effort(tol, False, True, nodes) for nodes in (4, 7, 11)]
             return Ladder([Rule(marginal, effort) for effort in efforts], _ROUGH)
@@ -70,7 +66,7 @@ def for_draws(marginal: Marginal, tol: float) -> Ladder:
 
 def for_scattered_values(marginal: Marginal, tol: float) -> Ladder:
     """Return rules for the likelihood alone, where the verified rule is Sobol's."""
-    stage, *inner = _stages(marginal)
+    stage, *inner = marginal.stages
     if inner or marginal.integrand is None:
         return lattices(marginal, tol)
     integrand = replace(marginal.integrand, stages=(Quadrature(**vars(stage)),))

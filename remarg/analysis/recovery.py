@@ -103,7 +103,7 @@ class Recovery:
                 self._exact = Marginal(
                     layout.integrand(), part.unreached, part.marginal.multipliers
                 )
-        self._stages = self._exact.integrand.stages if self._exact.integrand else ()
+        self._stages = self._exact.stages
         size = len(part.subjects) + sum(map(part.traced.graph.size, arrays.values()))
         self._length = int(np.clip(_ELEMENTS // size, 1, 100))
         tol = max(_ERROR, part.tolerance(self._stages))

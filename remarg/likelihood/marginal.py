@@ -101,6 +101,10 @@ class Marginal:
     unreached: Unreached
     multipliers: Array
 
+    @property
+    def stages(self) -> tuple[Any, ...]:
+        return self.integrand.stages if self.integrand else ()
+
     def __call__(self, params: Mapping[str, Any], effort: Effort, start: Any = None) -> Evaluation:
         attached, loose = self.unreached(params)
         if self.integrand is None:

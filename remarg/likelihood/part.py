@@ -136,7 +136,7 @@ class Part:
 
     @cached_property
     def stages(self) -> Sequence[Any]:
-        return self.marginal.integrand.stages if self.marginal.integrand else ()
+        return self.marginal.stages
 
     def visible(self, *kinds: str) -> tuple[str, ...]:
         """Return the sites of some kinds that no effect reaches."""
