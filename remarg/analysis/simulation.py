@@ -139,7 +139,7 @@ def _require_simulable(part: Part) -> None:
 
 def _with_marginal(part: Part, marginal: Marginal) -> Part:
     other = part.standing_for(on_device(marginal))
-    other.stages = marginal.integrand.stages if marginal.integrand else ()
+    other.stages = marginal.stages
     return other
 
 
