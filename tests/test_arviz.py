@@ -140,7 +140,8 @@ def test_loo_leaves_out_one_person_and_no_empty_subject():
     counts, seen = np.array([5, 2, 0, 7]), G != 1
     lik = remarg.marginalize(masked, "u", counts=counts).bind(seen)
     idata = remarg.nuts(lik, seed=0, rows=True, progress_bar=False)
-    assert idata.log_likelihood["y"].shape == (4, 1000, 5 * 3 + 7 * 2)
+    masked = np.repeat([False, True, False], [5 * 3, 2 * 1, 7 * 2])
+    assert_array_equal(np.isnan(idata.log_likelihood["y"]), np.broadcast_to(masked, (4, 1000, 31)))
 
     a = np.linspace(-3, 3, 601)
     rows = oracles.poisson(Y, a[:, None, None] + LEVELS[:, None] + X) * seen

@@ -270,9 +270,10 @@ def test_imputed_covariate_is_integrated_under_its_observed_density():
 
     lik = remarg.marginalize(with_sigma(body), "b").bind()
     imputed = expectation(lambda z: poisson(Y[missing], SIGMA * z))
-    complete = np.delete(normal(X, 0, SIGMA) + poisson(Y, X), missing)
-    assert_close(lik.marginal({"sigma": SIGMA}), imputed)
-    assert_close(lik.total({"sigma": SIGMA}), imputed.sum() + complete.sum(), 3e-6)
+    rows = normal(X, 0, SIGMA) + poisson(Y, X)  # a row with nothing to impute is a subject too
+    rows[missing] = imputed
+    assert_close(lik.marginal({"sigma": SIGMA}), rows)
+    assert_close(lik.total({"sigma": SIGMA}), rows.sum(), 3e-6)
 
 
 def test_oracle_agrees_with_the_gamma_poisson_closed_form():

@@ -89,11 +89,11 @@ def nested(index, x, y, size):
 
 
 def awkward(index, x, y, size):
-    """A statistic over the rows, a scan, and an outcome of no subject."""
+    """A scan over the subjects, and an outcome that no effect reaches."""
     sigma = sample("sigma", dist.HalfNormal())
     b = sample("b", dist.Normal(0, sigma).expand([size]))
     bent = jax.lax.map(jnp.tanh, b)
-    sample("y", dist.Poisson(jnp.exp(bent[index] + jnp.mean(sigma * x))), obs=y)
+    sample("y", dist.Poisson(jnp.exp(bent[index] + sigma * x)), obs=y)
     sample("x", dist.Normal(0, sigma), obs=x)
 
 

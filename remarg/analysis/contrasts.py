@@ -8,7 +8,7 @@ import pandas as pd
 from scipy import special
 
 from remarg.analysis.arguments import Changes, changed
-from remarg.analysis.sources import Function, Params, Source, tabulate, typical
+from remarg.analysis.sources import Function, Params, Source, tabulate
 from remarg.analysis.targets import Target
 from remarg.errors import StructureError
 from remarg.inference.fit import Fit
@@ -37,23 +37,28 @@ def _chosen(argument: str, name: str, options: dict[str, Any]) -> Any:
 
 def _people(part: Part, target: Target, shape: tuple[int, ...]) -> np.ndarray:
     """Return how many people each of a site's fitted rows stands for."""
-    proved = part.proved
-    # A site that no effect reaches has the subjects of an outcome of its shape.
-    terms = sorted(proved.numbers(["data"]), key=lambda i: proved.terms[i].site != target.site)
-    owners = [part.declared.get(proved.terms[i].site, proved.owners[i]) for i in terms]
-    if len(target.part.subjects) == len(part.subjects):
-        own = target.part.proved.owners[target.term]
-        observed = part.traced.sites[target.site].kind == "observed"
-        owners.insert(len(owners) * observed, own.reshape(*shape, -1).max(axis=-1))
+    owners = [part.rows.of_site(name, shape) for name in (target.site, *part.rows.sites.values())]
+    if len(target.part.subjects) == len(part.subjects) and target.shape[: len(shape)] == shape:
+        # A site that no effect reaches has the subjects of an outcome of its shape.
+        owners.insert(1, target.part.proved.owners[target.term].reshape(*shape, -1).max(axis=-1))
     for owner in owners:
-        if owner.ndim and owner.shape == shape[: owner.ndim] and owner.max() >= 0:
-            return _along(np.append(part.subjects.multipliers, 1)[owner], shape)
+        if owner is not None and owner.max() >= 0:
+            return np.append(part.subjects.multipliers, 1)[owner]
     return np.ones(shape)
 
 
-def _along(values: Any, shape: tuple[int, ...]) -> np.ndarray:
-    """Spread values by row over the trailing axes of an outcome that is a vector."""
-    return np.broadcast_to(np.expand_dims(values, tuple(range(np.ndim(values), len(shape)))), shape)
+def _row_weights(part: Part, target: Target, shape: tuple[int, ...]) -> np.ndarray:
+    """Return how many observed rows each prediction stands for, if they are of the fitted rows."""
+    whole = part.traced.sites[target.site].shape
+    padded = (1,) * (len(whole) - len(shape)) + shape
+    if len(padded) != len(whole) or any(
+        n not in (1, m) for n, m in zip(padded, whole, strict=True)
+    ):
+        return np.ones(shape)
+    weights = _people(part, target, whole) * ~part.traced.masked(target.site)
+    # In a wide table, one mean may serve all of a subject's columns.
+    shared = tuple(axis for axis, size in enumerate(padded) if size == 1)
+    return weights.sum(axis=shared).reshape(shape)
 
 
 class _Rows:
@@ -64,26 +69,14 @@ class _Rows:
     """
 
     def __init__(
-        self,
-        known: Source,
-        part: Part,
-        site: str,
-        changes: Changes,
-        proportion: bool,
-        times: Any = None,
+        self, part: Part, site: str, changes: Changes, proportion: bool, times: Any = None
     ) -> None:
         traced = part.traced
         self.target = target = Target(
             part, site, changed(traced, traced.call, changes), None, times
         )
-        target.require_rowwise(typical(known))
         shape = target.shape[:-1] if target.classes or times is not None else target.shape
-        weights, self._trials = np.ones(shape), np.ones(())
-        if shape == traced.sites[target.site].shape:
-            weights = _people(part, target, shape)
-            if (mask := traced.known("mask", target.site)) is not None:
-                batch = shape[: traced.sites[target.site].free]
-                weights = weights * _along(np.broadcast_to(mask, batch), shape)
+        weights, self._trials = _row_weights(part, target, shape), np.ones(())
         if proportion and not target.classes and target.trials is not None:
             self._trials, weights = np.maximum(target.trials, 1), weights * target.trials
         self._weights = weights.ravel()
@@ -135,9 +128,20 @@ def contrast(
     known, compare = Source.of(source, params), _chosen("scale", scale, _SCALES)
     parts = known.lik.parts
     arms = [
-        [_Rows(known, part, site, changes, scale == "odds_ratio", times) for part in parts]
+        [_Rows(part, site, changes, scale == "odds_ratio", times) for part in parts]
         for changes in (treated, control)
     ]
+
+    target = arms[0][0].target
+    if (
+        scale == "odds_ratio"
+        and parts[0].traced.sites[target.site].support == "discrete"
+        and target.trials is None
+    ):
+        raise StructureError(
+            f"An odds ratio needs probabilities, and {site!r} is a count without a known number of "
+            "trials. Use the ratio, or make the probability a deterministic site."
+        )
 
     def prepare(*points: Params) -> Function:
         means = [[rows.prepare(*points)[1:] for rows in arm] for arm in arms]
@@ -156,7 +160,7 @@ def contrast(
             raise StructureError(f"{site!r} averages 0 under `control`, so there is no ratio.")
         return lambda values: np.vstack([pair := averages(values), compare(*pair)])
 
-    columns, target = known.summarise(prepare, level, draws, seed), arms[0][0].target
+    columns = known.summarise(prepare, level, draws, seed)
     index: Any = ["treated", "control", scale]
     if target.times is not None:
         index = pd.MultiIndex.from_product([index, target.times], names=["", "time"])
@@ -219,7 +223,7 @@ def average_coefficients(
     """
     known, linked = Source.of(source, params), _chosen("link", link, _LINKS)
     part = known.lik.parts.only("average_coefficients") if data is None else known.lik.parts[0]
-    rows = _Rows(known, part, site, data, link not in ("identity", "log"))
+    rows = _Rows(part, site, data, link not in ("identity", "log"))
     table, shape = _numbers(design), rows.target.shape
     size, cuts = (
         (np.prod(shape[:-1]), shape[-1] - 1) if rows.target.classes else (np.prod(shape), 1)

@@ -7,8 +7,9 @@ import pandas as pd
 
 from remarg.analysis.arguments import Changes, changed
 from remarg.analysis.recovery import Recovery
-from remarg.analysis.sources import Source, spread, tabulate, typical
-from remarg.analysis.targets import NAME, Target
+from remarg.analysis.scenarios import NAME
+from remarg.analysis.sources import Source, spread, tabulate
+from remarg.analysis.targets import Target
 from remarg.errors import StructureError
 from remarg.inference.fit import Fit, quantile
 from remarg.likelihood.likelihood import Likelihood
@@ -63,7 +64,8 @@ def predict(
         stay as they were, and a number stands for a column of it. Outcomes are not needed.
     history
         The model's arguments for new subjects, outcomes included. Their effects are conditioned on
-        these rows alone.
+        these rows. Effects that they share with the fitted subjects, such as those of crossed
+        items, are conditioned on the fitted data too.
     population
         Average over the effects' own distribution. This is not the value at an effect of zero.
     times
@@ -87,7 +89,8 @@ def predict(
     given = changed(fitted.traced, fitted.traced.call, history, history=True)
     new = changed(fitted.traced, given, data)
     target = Target(fitted, site, new, None if population else given, times)
-    target.require_rowwise(typical(known))
+    if shared := sorted(target.scenario.shared):
+        known.lik.parts.only(f"Keeping the fitted effects {shared}")
     if population:
         columns = known.summarise(target.mean, level, draws, seed)
     else:
@@ -103,6 +106,7 @@ def predict(
         columns = spread(target.gapped(recovery(inputs, count * repeats, seed)[2][NAME]), level)
         columns["estimate"] = estimate
     whom = "the fitted subjects" if history is None else "new subjects"
+    whom += f", given the fitted {', '.join(shared)}" * bool(shared)
     whom = "the population" if population else whom
     same_rows = data is None or (isinstance(data, dict) and all(map(np.isscalar, data.values())))
     index = _index(fitted, target, history is None and same_rows)

@@ -22,7 +22,7 @@ from remarg.likelihood.part import Part
 from remarg.program import processes
 from remarg.program.function import on_device
 from remarg.program.graph import Var
-from remarg.program.pytree import record
+from remarg.program.pytree import record, static
 from remarg.program.steered import COMPILER_OPTIONS
 from remarg.quadrature.continuous import Continuous
 from remarg.quadrature.discrete import Finite
@@ -42,6 +42,7 @@ class _Program:
 
     arrays: Any
     start: Any
+    copies: tuple[int, ...] = static()
     drawing: Rule
     valuing: Rule | None = None
 
@@ -59,7 +60,9 @@ class _Program:
 
 @partial(jax.jit, compiler_options=COMPILER_OPTIONS)
 def _block(program: _Program, params: Any, noise: Any) -> Any:
-    return lax.map(lambda pair: program(*pair), (params, noise))
+    # Copies share their parameters, so the search and the choice of nodes are done once for all.
+    each = jax.vmap(program, (None, 0)) if program.copies else program
+    return lax.map(lambda pair: each(*pair), (params, noise))
 
 
 def one(draws: Draws, index: int) -> dict[str, np.ndarray]:
@@ -84,11 +87,23 @@ class Recovery:
     A node of a randomly shifted lattice, chosen by its weight, has the continuous law of the
     integrand up to the lattice's error. The same sweep gives the log likelihood, but only roughly
     unless `likelihood` is set.
+
+    Parameters
+    ----------
+    copies
+        How many independent draws of the effects to make for each of the parameters, on an axis
+        of their own. By default one, without that axis.
     """
 
     def __init__(
-        self, part: Part, arrays: Mapping[Any, Var], effects: bool = True, likelihood: bool = True
+        self,
+        part: Part,
+        arrays: Mapping[Any, Var],
+        effects: bool = True,
+        likelihood: bool = True,
+        copies: int | None = None,
     ) -> None:
+        self._copies = () if copies is None else (copies,)
         self._part, self._exact = part, part.marginal
         self._shapes = {key: part.traced.graph.shapes[var] for key, var in arrays.items()}
         self._arrays: Any = part.function({}, arrays)
@@ -105,7 +120,7 @@ class Recovery:
                 )
         self._stages = self._exact.stages
         size = len(part.subjects) + sum(map(part.traced.graph.size, arrays.values()))
-        self._length = int(np.clip(_ELEMENTS // size, 1, 100))
+        self._length = int(np.clip(_ELEMENTS // (size * (copies or 1)), 1, 100))
         tol = max(_ERROR, part.tolerance(self._stages))
         self._ladders = [ladders.for_draws(self._exact, tol)]
         if likelihood and self._stages and part.options.rule:
@@ -136,12 +151,12 @@ class Recovery:
             if self._start is None and isinstance(self._stages[0], Continuous):
                 self._start = truth.centre
         rules = [ladder.rules[0] for ladder in self._ladders]
-        return on_device(_Program(self._arrays, self._start, *rules))
+        return on_device(_Program(self._arrays, self._start, self._copies, *rules))
 
     def _noise(self, rng: np.random.Generator) -> list[Any]:
-        return [stage.noise(rng, self._length) for stage in self._stages] or [
-            np.zeros(self._length)
-        ]
+        shape = (self._length, *self._copies)
+        noise = [stage.noise(rng, prod(shape)) for stage in self._stages] or [np.zeros(prod(shape))]
+        return jax.tree.map(lambda a: a.reshape(*shape, *a.shape[1:]), noise)
 
     def compile_ahead(self, hard: Sequence[Draws]) -> Future:
         """Start compiling for parameters like these."""
@@ -176,9 +191,14 @@ class Recovery:
         run(0)
         processes.in_threads(run, range(1, len(firsts)))
         value, loose, arrays = results
-        value, shapes = value[:, : len(self._part.subjects)], self._shapes
-        arrays = {key: unpadded(array, (count, *shapes[key])) for key, array in arrays.items()}
+        value, shapes = value[..., : len(self._part.subjects)], self._shapes
+        arrays = {
+            key: unpadded(array, (count, *self._copies, *shapes[key]))
+            for key, array in arrays.items()
+        }
         if np.isnan(value).any():
-            who = self._part.subjects.describe(np.isnan(value).any(axis=0))
+            who = self._part.subjects.describe(
+                np.isnan(value).reshape(-1, value.shape[-1]).any(axis=0)
+            )
             raise AccuracyError(f"The likelihood of {who} is NaN at some of the draws.")
         return value, loose, arrays

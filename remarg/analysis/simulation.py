@@ -1,18 +1,23 @@
 """New data from a model, and the parametric bootstrap."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import numpyro
 import pandas as pd
+from jax import lax
 from numpyro import handlers
 from numpyro.primitives import Messenger
 from tqdm.auto import trange
 
+from remarg.analysis.feedback import feedback, require_drawn_in_order
 from remarg.analysis.sources import Source, require_whole
 from remarg.errors import FitError, RemargError, StructureError
 from remarg.inference.fit import Fit, require_fit
@@ -22,52 +27,96 @@ from remarg.likelihood.marginal import Marginal
 from remarg.likelihood.part import Part
 from remarg.likelihood.parts import Parts
 from remarg.likelihood.table import Table
+from remarg.model.arguments import as_array
+from remarg.model.call import ONE_AT_A_TIME
 from remarg.model.recorder import Message
+from remarg.model.wrappers import unwrap
 from remarg.program.function import on_device
 from remarg.program.steered import steered
 
 
 class _Unobserve(Messenger):
-    """Makes each observed site draw a new value of the shape that was observed."""
+    """Makes some observed sites draw a new value of the shape that was observed."""
 
-    def __init__(self, part: Part) -> None:
+    def __init__(self, part: Part, names: Collection[str]) -> None:
         super().__init__(part.traced.call.__call__)
-        self._sites = part.traced.sites
+        self._sites = {name: part.traced.sites[name] for name in names}
+
+    def _drawn_in_scan(self, msg: Message) -> Any:
+        if msg["name"] not in self._sites:
+            return None
+        shape = jnp.broadcast_shapes(msg["fn"].shape(), jnp.shape(msg["value"]))
+        fn = msg["fn"].expand(shape[: len(shape) - msg["fn"].event_dim])
+        # The carry may hold the outcome, and must keep its type.
+        return fn.sample(numpyro.prng_key()).astype(jnp.result_type(msg["value"]))
 
     def process_message(self, msg: Message) -> None:
-        site = self._sites.get(msg.get("name", ""))
-        if msg["type"] == "sample" and site is not None and site.kind == "observed":
+        if msg["type"] == "control_flow":
+            msg["kwargs"]["substitute_stack"].append(("substitute", self._drawn_in_scan))
+        elif (
+            msg["type"] == "sample"
+            and msg["name"] in self._sites
+            and "_control_flow_done" not in msg
+        ):
+            site = self._sites[msg["name"]]
             fn = msg["fn"].expand(site.shape[: site.batch])
             msg.update(
                 fn=fn, value=None, is_observed=False, kwargs={"rng_key": None, "sample_shape": ()}
             )
 
 
-def redraw(
-    part: Part, values: Mapping[str, np.ndarray], count: int, seed: Any
-) -> dict[str, np.ndarray]:
-    """Run the model forward once for each draw of the given sites, and return what it draws."""
-    traced = part.traced
-    latent = {
-        name: values[name]
-        for name in traced.named("parameter", "param", "effect")
-        if name in values
-    }
-    latent = {name: value for name, value in latent.items() if not name.endswith("_unobserved")}
-    names = [
-        name for name in traced.named("effect", "deterministic", "observed") if name in part.hidden
-    ]
+def drawn_outcomes(part: Part) -> tuple[str, ...]:
+    """Return the observed sites, but for those that `condition` holds as parameters or causes."""
+    traced, feeds = part.traced, feedback(part).feeds
 
-    def once(pair: tuple[Any, Any]) -> dict[str, Any]:
+    def is_held(name: str) -> bool:
+        return traced.sites[name].conditioned and not traced.varies("data", name) and feeds(name)
+
+    return tuple(name for name in traced.named("observed") if not is_held(name))
+
+
+def redraw(
+    part: Part,
+    values: Mapping[str, np.ndarray],
+    count: int,
+    seed: Any,
+    wanted: Sequence[str],
+    batch: int | None = None,
+) -> dict[str, np.ndarray]:
+    """Run the model forward once for each draw of the given sites, and return the `wanted` ones.
+
+    Parameters
+    ----------
+    batch
+        How many draws to make side by side.
+    """
+    require_drawn_in_order(part)
+    traced, outcomes = part.traced, drawn_outcomes(part)
+    names = set(traced.named("parameter", "param", "effect")) - traced.choices.missing
+    latent = {name: values[name] for name in names if name in values}
+    gapped = [name for name in wanted if name in outcomes and traced.masked(name).any()]
+
+    def once(pair: tuple[Any, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         key = jax.random.wrap_key_data(pair[1], impl="threefry2x32")
-        model = handlers.seed(handlers.substitute(_Unobserve(part), pair[0]), key)
-        with handlers.block():
+        model = handlers.seed(handlers.substitute(_Unobserve(part, outcomes), pair[0]), key)
+        with ONE_AT_A_TIME, handlers.block():
             trace = handlers.trace(model).get_trace()
-        return {name: trace[name]["value"] for name in names}
+        drawn = {name: jnp.asarray(as_array(trace[name]["value"])) for name in wanted}
+        return drawn, {name: unwrap(trace[name]["fn"]).log_prob(drawn[name]) for name in gapped}
 
     keys = np.random.default_rng(seed).integers(2**32, size=(count, 2), dtype=np.uint32)
-    run = part.cached("redraw", lambda: jax.jit(lambda pairs: jax.lax.map(once, pairs)))
-    return jax.device_get(run((latent, keys)))
+    run = part.cached(
+        ("redraw", *wanted, batch), lambda: jax.jit(partial(lax.map, once, batch_size=batch))
+    )
+    drawn, densities = jax.device_get(run((latent, keys)))
+    for name, density in densities.items():
+        # A masked row that lacks a covariate has no law, and what was drawn from it means nothing.
+        lawless = np.expand_dims(
+            ~np.isfinite(density), tuple(range(density.ndim, drawn[name].ndim))
+        )
+        if (lawless := lawless & traced.masked(name)).any():
+            drawn[name] = np.where(lawless, np.nan, drawn[name])
+    return drawn
 
 
 def _held(part: Part, effects: Any) -> dict[str, Any]:
@@ -104,7 +153,8 @@ def simulate(
     Returns
     -------
     By site: the true effects, the outcomes, and the deterministic sites that the effects reach.
-    Event times are not censored, and `counts` play no part.
+    Event times are not censored, and `counts` play no part. Outcomes are drawn in order, so one
+    that the model takes from an earlier `sample` is the drawn one.
     """
     known = Source.of(source, params)
     known, parts = replace(known, fit=None), known.lik.parts
@@ -113,8 +163,15 @@ def simulate(
     results = []
     for number, (part, held) in enumerate(zip(parts, parts.split(effects), strict=True)):
         held = {k: np.broadcast_to(v, (count, *v.shape)) for k, v in _held(part, held).items()}
-        results.append(redraw(part, {**values, **held}, count, [seed, parts.offset, number]))
-    joined = {name: parts.concatenate(name, [r[name] for r in results], 1) for name in results[0]}
+        wanted = [
+            n
+            for n in part.traced.named("effect", "deterministic", "observed")
+            if n in part.hidden or n in feedback(part).laws
+        ]
+        results.append(
+            redraw(part, {**values, **held}, count, [seed, parts.offset, number], wanted)
+        )
+    joined = {name: parts.joined(name, [r[name] for r in results], 1) for name in results[0]}
     single = draws is None and known.samples is None
     return {name: value[0] if single else value for name, value in joined.items()}
 
@@ -129,6 +186,27 @@ def _require_simulable(part: Part) -> None:
         raise StructureError(
             f"Site {unfit[0]!r} is a factor or may be censored, so the model does not say how to "
             "draw it. Use profile intervals, or censor the times from remarg.simulate and refit."
+        )
+    traced = part.traced
+    for name in traced.select("weight", traced.named("observed")):
+        if not np.all(traced.known("weight", name) == 1):
+            raise StructureError(
+                f"Site {name!r} is under a `scale`, and one draw cannot stand for a weighted row. "
+                "Bind the data with one row per observation, or use profile intervals."
+            )
+    for name, sources in feedback(part).masks.items():
+        raise StructureError(
+            f"The observations of {sources[0]!r} decide which rows of {name!r} count, so a "
+            "replicate would keep the observed pattern. Write the two as one distribution, or use "
+            "profile intervals."
+        )
+    parameters = traced.graph.reached(part.proved.inputs.values())
+    held = [name for name in traced.named("observed") if name not in drawn_outcomes(part)]
+    informative = [name for name in held if traced.vars["data", name] in parameters]
+    for name in [*informative, *(n for n in traced.named("fixed") if traced.varies("prior", n))]:
+        raise StructureError(
+            f"A handler holds site {name!r} at its value, though it is evidence on the parameters, "
+            "so the replicates would vary too little. Pass it as `obs`, or use profile intervals."
         )
     if part.subjects.counts is not None or part.subjects.weights is not None:
         raise StructureError(
@@ -172,8 +250,8 @@ def bootstrap(fit: Fit, replicates: int = 200, *, seed: int) -> pd.DataFrame:
     params = fit.estimates.space.params(fit.estimates.z)
     point, rebind = {name: np.asarray(value)[None] for name, value in params.items()}, None
     for i in trange(replicates, desc="bootstrap", delay=5, leave=False):
-        drawn = redraw(part, point, 1, [seed, i])
-        outcomes = {name: drawn[name][0] for name in part.traced.named("observed")}
+        drawn = redraw(part, point, 1, [seed, i], drawn_outcomes(part))
+        outcomes = {name: values[0] for name, values in drawn.items()}
         rebind = rebind or _rebinder(part, outcomes)
         try:
             rows[i] = fit.estimates.shown(refit(fit, Likelihood(Parts((rebind(outcomes),)))))

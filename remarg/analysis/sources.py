@@ -79,8 +79,8 @@ class Source:
         part = require_likelihood(source)
         names, sites = part.visible("parameter", "param"), part.traced.sites
         if hasattr(params, "posterior"):
-            held = [name for name in names if name in params.posterior]
-            chains = {n: params.posterior[n].transpose("chain", "draw", ...) for n in held}
+            held = {n: saved for n in names if (saved := part.naming.saved(n)) in params.posterior}
+            chains = {n: params.posterior[held[n]].transpose("chain", "draw", ...) for n in held}
             params = {n: a.to_numpy().reshape(-1, *a.shape[2:]) for n, a in chains.items()}
         given = [name for name in names if isinstance(params, Mapping) and name in params]
         if any(np.ndim(params[name]) > len(sites[name].shape) for name in given):

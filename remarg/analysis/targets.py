@@ -1,73 +1,33 @@
-"""A quantity to predict, as a deterministic site of a model made for the purpose."""
+"""A quantity to predict, ready to be averaged over the effects."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import Any, cast
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-import numpyro
-from numpyro import handlers
 
-from remarg.analysis import arguments
-from remarg.distributions.event_time import EventTime
+from remarg.analysis import arguments, new_rows
+from remarg.analysis.feedback import feedback
+from remarg.analysis.histories import shared_effects
+from remarg.analysis.scenarios import NAME, TRIALS, Scenario
 from remarg.errors import AccuracyError, StructureError
-from remarg.likelihood.averages import unpadded
-from remarg.likelihood.part import JOINT, Part
+from remarg.likelihood.part import JOINT, Options, Part
 from remarg.likelihood.projected import settled
-from remarg.model.recorder import Message
-from remarg.model.tracing import Call, trace, unknown_site
-from remarg.model.wrappers import unwrap
-from remarg.program.function import extract
-from remarg.structure.faults import MASK_REMEDY, position
+from remarg.model.call import Call, unknown_site
+from remarg.structure.faults import Gap, position
+from remarg.structure.indices import BadIndex
+from remarg.structure.units import Coupled
 
-NAME, _TRIALS = "the prediction", "its trials"
 _FILL = "Fill or drop the rows with a missing covariate, and give any outcome that it uses."
 Params = Mapping[str, Any]
 
 
-def _survival(law: EventTime, shape: tuple[int, ...], times: np.ndarray, seen: Any) -> Any:
-    """Return the chance of no event by each time, given what was `seen` where that is not NaN."""
-    seen = jnp.broadcast_to(jnp.asarray(seen, float), shape)
-    start = jnp.where(jnp.isnan(seen), law.entry, seen)
-    end = jnp.where(law.event, seen if law.upper is None else law.upper, jnp.inf)
-    ends, before = ~jnp.isnan(seen) & (end < jnp.inf), law.log_survival(start)
-    floor: Any = 0.0
-    if law.upper is not None:
-        inside = ends & (end > start)
-        floor = jnp.where(inside, jnp.exp(law.log_survival(jnp.where(inside, end, 0)) - before), 0)
-
-    def at(time: Any) -> Any:
-        chance = jnp.exp(law.log_survival(jnp.maximum(time, start)) - before)
-        return jnp.where(ends & (time >= end), 0, (chance - floor) / (1 - floor))
-
-    return jax.vmap(at, out_axes=-1)(times)
-
-
-def _expected(site: Message, classes: bool) -> Any:
-    base, shape = unwrap(site["fn"]), site["fn"].shape()
-    if classes:
-        return jnp.broadcast_to(base.probs, (*shape, base.probs.shape[-1]))
-    try:
-        return jnp.broadcast_to(jnp.asarray(base.mean, float), shape)
-    except NotImplementedError:
-        raise StructureError(
-            f"{type(base).__name__} gives no mean for site {site['name']!r}. Predict a "
-            "deterministic site instead or, for an EventTime, give `times` for its survival curve."
-        ) from None
-
-
-def _leading(name: str, value: Any, shape: tuple[int, ...]) -> Any:
-    """Return the effects of the first subjects, for rows that stop short of the last."""
-    if len(shape) != value.ndim or any(np.greater(shape, value.shape)):
-        raise StructureError(
-            f"These rows need {name!r} with shape {shape}, but it was conditioned with shape "
-            f"{value.shape}. For new subjects give their `history`, or use population=True."
-        )
-    return unpadded(value, shape)
+def _checked_site(fitted: Part, site: Any) -> str:
+    sites, choices = fitted.traced.sites, fitted.traced.choices
+    if not isinstance(site, str) or site not in sites or sites[site].kind == "factor":
+        raise unknown_site(site, [name for name in sites if sites[name].kind != "factor"])
+    seen, latent = choices.completions.get(site, (site, None))
+    return seen if latent in choices.missing else site
 
 
 def _checked_times(times: Any, family: str) -> np.ndarray:
@@ -78,6 +38,57 @@ def _checked_times(times: Any, family: str) -> np.ndarray:
     if not (numbers and np.all((array >= 0) & (array < np.inf))):
         raise StructureError(f"`times` must be a list of finite times from 0 on, not {times!r}.")
     return array.astype(float)
+
+
+def _require_one_step(scenario: Scenario) -> None:
+    """Refuse a site that earlier outcomes feed, unless they go with the rows and the effects."""
+    traced, fed, given = scenario.fitted.traced, feedback(scenario.fitted).laws, scenario.given
+    if given is scenario.new or (given and arguments.has_other_rows(given, scenario.new)):
+        return
+    for name in (scenario.site, *scenario.fitted.proved.units):
+        for source in fed.get(name, ()):
+            # An outcome that no effect reaches is held, like any other covariate.
+            if source == scenario.site or traced.varies("data", source):
+                raise StructureError(
+                    f"Site {scenario.site!r} depends on the observations of {source!r}, as through "
+                    "a lag, and they would differ under other effects or arguments. Average the "
+                    "draws of remarg.simulate instead or, to hold them as a covariate, pass them "
+                    "as an argument of their own."
+                )
+
+
+def _bound(scenario: Scenario) -> Part:
+    options = scenario.fitted.options
+    scenario = replace(scenario, gaps=new_rows.masked_gaps(scenario))
+    return Part(scenario.call, Options(scenario.effects, options.tol, options.rule), [NAME])
+
+
+def _checked_and_bound(scenario: Scenario) -> Part:
+    scenario = new_rows.with_fresh_effects(scenario)
+    try:
+        part = _bound(scenario)
+    except BadIndex:
+        # A plate may count the ids that it is given, and is then too short for some of them alone.
+        if (longer := new_rows.after_old_rows(scenario)) is None:
+            raise
+        return _bound(longer)
+    checked = new_rows.coded_as_fitted(scenario)
+    return part if checked is scenario else _bound(checked)
+
+
+def _reworded(error: StructureError, site: str) -> str:
+    """Return an error's message in the terms of the user's own model."""
+    if isinstance(error, Coupled) and error.site == NAME:
+        return (
+            f"An element of {site!r} depends on the effects of several subjects, so it has no mean "
+            "by subject. Take its draws from remarg.nuts or remarg.simulate."
+        )
+    message = str(error)
+    if isinstance(error, Gap):
+        message = (
+            f"Site {error.site!r}, {error.where}, is computed from data that hold a NaN. {_FILL}"
+        )
+    return message.replace(repr(NAME), repr(site))
 
 
 class Target:
@@ -92,90 +103,24 @@ class Target:
     def __init__(
         self, fitted: Part, site: str, new: Call, given: Call | None, times: Any = None
     ) -> None:
-        sites = fitted.traced.sites
-        site = f"{site}_observed" if f"{site}_observed" in sites else site
-        if not isinstance(site, str) or site not in sites or sites[site].kind == "factor":
-            raise unknown_site(site, [name for name in sites if sites[name].kind != "factor"])
-        self.times = None if times is None else _checked_times(times, sites[site].family)
-        self.site, self._fitted, self._new, self._given = site, fitted, new, given
-        self._outcomes = fitted.traced.named("observed", "factor")
-        self._outcomes += [name for name in fitted.optional if name in fitted.hidden]
-        self.classes = sites[site].kind == "observed" and sites[site].family.startswith(
-            ("Categorical", "OrderedLogistic")
-        )
-        model = partial(self._population, new) if given is None else self._after
-        options = replace(
-            fitted.options, counts=None, weights=None, subjects=None, coords=None, dims=None
-        )
-        self.gaps = np.zeros((), bool)
+        self.site = site = _checked_site(fitted, site)
+        family = fitted.traced.sites[site].family
+        self.times = None if times is None else _checked_times(times, family)
+        scenario = Scenario(fitted, site, new, given, self.times)
+        _require_one_step(scenario)
         try:
-            self.gaps = self._masked_gaps()
-            self.part = Part(Call(model, (), {}), options, [NAME])
+            if given is not None and given is not fitted.traced.call:
+                scenario = replace(scenario, shared=shared_effects(fitted, given))
+            self.part = _checked_and_bound(scenario)
         except StructureError as error:
             advice = arguments.left_behind(given or fitted.traced.call, new)
-            message = str(error).replace(repr(NAME), repr(site)).replace(MASK_REMEDY, _FILL)
-            if repr(NAME) in str(error) and "factorise" in message:
-                message = (
-                    f"An element of {site!r} depends on the effects of several subjects, so it has "
-                    "no mean by subject. Take its draws from remarg.nuts or remarg.simulate."
-                )
-            raise StructureError(f"{message} {advice}".strip()) from error
+            raise StructureError(f"{_reworded(error, site)} {advice}".strip()) from error
+        self.scenario = cast(Scenario, self.part.call.model)
+        self.classes = scenario.classes
         (self.term,) = self.part.proved.numbers(["target"])
         self.shape = self.part.traced.sites[NAME].shape
-        self.trials = self.part.traced.known("value", _TRIALS)
+        self.trials = self.part.traced.known("value", TRIALS)
         self._roles = ["prior"] if given is None else JOINT
-
-    def _masked_gaps(self) -> np.ndarray:
-        """Return where the site is NaN in rows that the fit masked, such as missed visits."""
-        traced, rows = self._fitted.traced, []
-        for name in traced.named("observed"):
-            if (mask := traced.known("mask", name)) is not None and not mask.all():
-                site = traced.sites[name]
-                rows.append(~np.broadcast_to(mask, site.shape[: site.free]))
-        gaps = np.isnan(self._probe(self._new, {})[0][0]) if rows else self.gaps
-        masked = np.zeros(gaps.shape, bool)
-        for row in rows:
-            if row.shape == gaps.shape[: row.ndim]:
-                masked[row] = True
-        return gaps & masked
-
-    def _blank(self, msg: Message) -> Any:
-        missing = msg["type"] == "sample" and msg["name"] in self._outcomes and msg["value"] is None
-        return jnp.full(msg["fn"].shape(), jnp.nan) if missing else None
-
-    def _emit(self, site: Message, seen: Any = np.nan) -> None:
-        base = unwrap(site.get("fn"))
-        if self.site not in self._outcomes:
-            value = jnp.asarray(site["value"], float)
-        elif self.times is not None:
-            value = _survival(base, site["fn"].shape(), self.times, seen)
-        else:
-            value = _expected(site, self.classes)
-            if hasattr(base, "total_count"):
-                trials = jnp.expand_dims(base.total_count, range(-base.event_dim, 0))
-                numpyro.deterministic(_TRIALS, jnp.broadcast_to(trials, site["fn"].shape()))
-        numpyro.deterministic(NAME, jnp.where(self.gaps, 0, value) if self.gaps.any() else value)
-
-    def _population(self, new: Call) -> None:
-        with handlers.block(hide=self._outcomes), handlers.trace() as sites:
-            handlers.substitute(new.__call__, substitute_fn=self._blank)()
-        self._emit(sites[self.site])
-
-    def _after(self) -> None:
-        first = handlers.trace(self._given).get_trace()
-
-        def known(msg: Message) -> Any:
-            name = msg.get("name", "")
-            if msg["type"] not in ("sample", "param") or name in self._outcomes:
-                return self._blank(msg)
-            if name in self._fitted.proved.units:
-                shape = (*msg["kwargs"].get("sample_shape", ()), *msg["fn"].shape())
-                return _leading(name, first[name]["value"], shape)
-            return first[name]["value"]
-
-        with handlers.block(), handlers.trace() as sites:
-            handlers.substitute(self._new.__call__, substitute_fn=known)()
-        self._emit(sites[self.site], sites[self.site]["value"])
 
     def inputs(self, params: Params, leading: int = 0) -> dict[str, Any]:
         """Return those of the fitted model's inputs that this model takes."""
@@ -183,7 +128,7 @@ class Target:
         missing = {
             name: np.broadcast_to(value, (*lead, *value.shape))
             for name, value in self.part.inputs({}).items()
-            if name in self._outcomes
+            if name in self.scenario.outcomes
         }
         params = {**params, **missing}
         for name, var in self.part.proved.inputs.items():
@@ -195,64 +140,6 @@ class Target:
                     "rows, by passing their sizes as arguments."
                 )
         return {name: params[name] for name in self.part.proved.inputs}
-
-    def _probe(self, call: Call, params: Params) -> tuple[list[np.ndarray], list[Any]]:
-        """Return the site with the subjects alike and then distinct, and the effects' shapes."""
-        traced = trace(Call(partial(self._population, call), (), {}), self._fitted.options.effects)
-        graph, fixed = traced.graph, traced.select("value", params.keys() - self._outcomes)
-        marks = {key: var for key, var in traced.vars.items() if key[0] in ("real", "code")}
-        if any(graph.shapes[var] != np.shape(params[name]) for name, var in fixed.items()):
-            raise StructureError("The parameters' shapes depend on the rows.")
-        value = extract(graph, {**fixed, **marks}, traced.select("value", [NAME]))
-        found = []
-        for step in (0, 1):
-            places = {key: step * sum(np.indices(graph.shapes[var])) for key, var in marks.items()}
-            point = {k: np.cos(p) / 2 if k[0] == "real" else 1 - p % 2 for k, p in places.items()}
-            found.append(np.asarray(value.on_host({**params, **point})[NAME]))
-        return found, [graph.shapes[var] for var in marks.values()]
-
-    def require_rowwise(self, params: Params) -> None:
-        """Refuse new rows that the model would code, centre or scale unlike the fitted ones.
-
-        Such a model gives other values when the new rows are appended to the old.
-        """
-        fitted = self._fitted.traced.call
-        if self._given is None:
-            self._compare(fitted, self._new, params, False)
-        else:
-            self._compare(fitted, self._given, params, False)
-            self._compare(self._given, self._new, params, True)
-
-    def _compare(self, base: Call, new: Call, params: Params, same_subjects: bool) -> None:
-        if (joined := arguments.appended(base, new)) is None:
-            return
-        try:
-            (old, shapes), (alone, _), (both, wider) = (
-                self._probe(call, params) for call in (base, new, joined[0])
-            )
-        except StructureError:
-            return  # the arguments are not the columns of one table
-        rows = joined[1]
-        if old[0].shape[:1] != (rows,) or both[0].shape[:1] != (rows + len(alone[0]),):
-            return
-        agree = partial(np.allclose, rtol=1e-9, atol=1e-12, equal_nan=True)
-        cause = f"The model computes {self.site!r} in one row from the other rows too"
-        if not agree(both[0][:rows], old[0]):
-            raise StructureError(
-                f"{cause}, as when it centres or scales a column, so new rows would be on another "
-                "scale. Do that outside the model, and pass the result as an argument."
-            )
-        if not agree(both[0][rows:], alone[0]):
-            warnings.warn(
-                f"{cause}. That is right for a lag or a running sum, but not if it numbers a "
-                "factor's levels: then number them outside the model.",
-                stacklevel=4,
-            )
-        elif same_subjects and shapes == wider and not agree(both[1][rows:], alone[1]):
-            raise StructureError(
-                "The model numbers the subjects itself, so these rows would get other subjects' "
-                "effects. Number them outside the model, or predict all rows and select some."
-            )
 
     def mean(self, typical: Params, *extreme: Params) -> Callable[[Params], np.ndarray]:
         """Return the mean over the effects as a function, on a rule fit for the parameters.
@@ -283,7 +170,7 @@ class Target:
 
     def gapped(self, values: np.ndarray) -> np.ndarray:
         """Put NaN in the masked rows that lack a covariate."""
-        return np.where(self.gaps, np.nan, values)
+        return np.where(self.scenario.gaps, np.nan, values)
 
     def _require_numbers(self, values: np.ndarray) -> None:
         if (bad := np.isnan(values)).any():

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from numpyro.infer.hmc import hmc
@@ -18,39 +20,61 @@ BLOCK = 25
 
 
 class State(NamedTuple):
-    """A chain's position, with the potential energy and its gradient there."""
+    """A chain's position, with the potential energy and its gradient there, and its mode."""
 
     t: Any
     potential: Any
     gradient: Any
+    mode: Any
+
+
+def _jump(target: Target, now: Any, mode: Any, key: Any) -> tuple[Any, Any]:
+    """Propose the same whitened coordinates about another mode, by Metropolis's rule."""
+    choosing, accepting = jax.random.split(key)
+    other = jax.random.randint(choosing, (), 0, len(target.centre))
+    energy, gradient = jax.value_and_grad(partial(target.potential, other))(now.z)
+    accept = jnp.log(jax.random.uniform(accepting)) < now.potential_energy - energy
+    moved = now._replace(
+        potential_energy=jnp.where(accept, energy, now.potential_energy),
+        z_grad=jnp.where(accept, gradient, now.z_grad),
+    )
+    return moved, jnp.where(accept, other, mode)
 
 
 def _advance(target: Target, state: State, step_size: Any, key: Any) -> tuple[State, Any]:
-    start, sample = hmc(target.potential, algo="NUTS")
+    several, key = target.shares is not None, jax.random.wrap_key_data(key, impl="threefry2x32")
+    start, sample = hmc(potential_fn_gen=lambda mode: partial(target.potential, mode), algo="NUTS")
     first = start(
-        ParamInfo(*state),
+        ParamInfo(state.t, state.potential, state.gradient),
         num_warmup=0,
         step_size=step_size,
         adapt_step_size=False,
         adapt_mass_matrix=False,
         max_tree_depth=target.max_tree_depth,
-        rng_key=jax.random.wrap_key_data(key, impl="threefry2x32"),
+        model_args=(state.mode,),
+        rng_key=key,
     )
 
-    def iterate(old: Any, _: None) -> tuple[Any, Any]:
-        new = sample(old)
-        return new, {
+    def iterate(carry: tuple[Any, Any], _: None) -> tuple[Any, Any]:
+        old, mode = carry
+        if several:
+            old, mode = _jump(target, old, mode, jax.random.fold_in(key, BLOCK + old.i))
+        which = mode if several else 0  # a constant, which spares the gathers
+        new = sample(old, (which,))
+        z = target.position(which, new.z)
+        return (new, mode), {
             "t": new.z,
-            "params": target.space.params(target.centre + target.basis @ new.z),
-            "lp": -new.potential_energy,
+            "mode": mode,
+            "params": target.space.params(z),
+            "lp": -new.potential_energy - target.log_weight(which, z),
             "energy": new.energy,
             "diverging": new.diverging,
             "n_steps": new.num_steps,
             "acceptance_rate": new.accept_prob,
         }
 
-    last, draws = lax.scan(iterate, first, length=BLOCK)
-    return State(last.z, last.potential_energy, last.z_grad), draws
+    (last, mode), draws = lax.scan(iterate, (first, state.mode), length=BLOCK)
+    return State(last.z, last.potential_energy, last.z_grad, mode), draws
 
 
 _compiled = jax.jit(_advance, compiler_options=COMPILER_OPTIONS)

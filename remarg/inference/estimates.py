@@ -35,6 +35,8 @@ class Estimates:
     ----------
     pinned
         For each coordinate, the sign of the edge at which it lies, or 0.
+    per_part
+        The deterministic sites that have no one value, since it differs from part to part.
     """
 
     part: Part
@@ -42,7 +44,7 @@ class Estimates:
     z: np.ndarray
     basis: np.ndarray
     pinned: np.ndarray
-    whole: bool = True
+    per_part: tuple[str, ...] = ()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: vars(self)[name] for name in self.__dataclass_fields__}
@@ -59,7 +61,7 @@ class Estimates:
         unknown = part.traced.graph.reached(part.traced.select("value", unfitted).values())
         derived = part.traced.select("value", part.visible("deterministic"))
         known = [name for name, var in derived.items() if var not in unknown]
-        return [*self.fitted, *(name for name in known if self.whole or self._is_small(name))]
+        return [*self.fitted, *(name for name in known if name not in self.per_part)]
 
     @cached_property
     def bounded(self) -> np.ndarray:
@@ -92,12 +94,22 @@ class Estimates:
         for name in self.names:
             site = self.part.traced.sites[name]
             if site.kind != "deterministic" or self._is_small(name):
+                once = site.support == "correlation" or self._is_correlation_matrix(name)
                 for label, at in zip(
                     self.part.naming.elements(name), np.ndindex(site.shape), strict=True
                 ):
-                    if site.support != "correlation" or at[-2] > at[-1]:
+                    if not once or at[-2] > at[-1]:
                         rows[label] = (name, at)
         return rows
+
+    def _is_correlation_matrix(self, name: str) -> bool:
+        """Tell whether a site is symmetric with ones on its diagonal, here and elsewhere."""
+        shape = self.part.traced.sites[name].shape
+        if len(shape) < 2 or not 1 < shape[-1] == shape[-2]:
+            return False
+        points = (self.z, 0.3 + np.cos(np.arange(len(self.z))) / 5)
+        found = np.array([site_values(self.part, self.space, z, [name])[name] for z in points])
+        return np.allclose(found, found.mT) and np.allclose(np.diagonal(found, 0, -2, -1), 1)
 
     def shown(self, z: np.ndarray) -> np.ndarray:
         """Return the numbers of `rows`."""

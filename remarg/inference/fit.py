@@ -102,15 +102,14 @@ class Fit:
 
     @property
     def bic(self) -> float:
-        """With n the number of subjects, after `counts`.
+        """With n the number of subjects that have an observation, after `counts`.
 
         A crossed design may be a single block, so there n counts the levels of the largest factor.
         """
         parts = self.likelihood.parts
         people = parts.people
         if parts[0].proved.grouping.crossed:
-            sizes = [[factor.size for factor in part.proved.grouping.factors] for part in parts]
-            people = max(people, parts.add_up(np.max(sizes, axis=1).sum()))
+            people = max(people, parts.add_up(sum(part.levels for part in parts)))
         return -2 * self.log_likelihood + float(np.log(people)) * self.df
 
     def _table(self, function: Any, labels: Any, level: float) -> Table:

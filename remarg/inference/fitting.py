@@ -16,10 +16,10 @@ from remarg.inference.objective import Objective, Point, Total
 from remarg.inference.restricted import Restricted
 from remarg.inference.search import CLOSE, Failed, Problem, Search
 from remarg.inference.space import Space, unconstrain
-from remarg.inference.starts import climb
+from remarg.inference.starts import climbs
 from remarg.likelihood.likelihood import Likelihood
 from remarg.likelihood.part import Part
-from remarg.model.tracing import unknown_site
+from remarg.model.call import unknown_site
 from remarg.quadrature.task import Effort
 
 FITTED = ("parameter", "param")
@@ -88,7 +88,7 @@ def maximise(part: Part, space: Space, objective: Objective, total: Any, start: 
     with tqdm(desc="fitting", unit=" evaluations", delay=_QUIET_SECONDS, leave=False) as bar:
         try:
             task = problem(part, space, _Watched(objective, bar))
-            search = climb(task, z, shape.starts(part))
+            search = climbs(task, z, shape.starts(part))[0]
             search.approach(0.05 if objective.size < LARGE else 2.0)
             search.finish()
         except Failed as failure:
@@ -107,6 +107,8 @@ def maximise(part: Part, space: Space, objective: Objective, total: Any, start: 
 def sandwich(total: Total, search: Search, basis: np.ndarray) -> np.ndarray:
     """Return a root of the cluster-robust covariance, from a root of the model-based one."""
     point, effort = search.point, search.working
+    for site in total.parts.unplaced:
+        raise site.refusal("the sandwich estimate of the standard errors")
 
     def terms(z: np.ndarray) -> np.ndarray:
         return total.contributions(total(z, effort, point, gradient=False))[0]
@@ -159,7 +161,7 @@ def fit(
         basis = sandwich(total, search, basis)
     elif isinstance(objective, Restricted):
         basis = objective.decoupled(point, basis)
-    estimates = Estimates(part, names, point.z, basis, search.pinned, len(lik.parts) == 1)
+    estimates = Estimates(part, names, point.z, basis, search.pinned, lik.parts.per_part)
     method, value = "REML" if fixed else method, float(point.log_likelihood)
     return Fit(lik, method, value, robust, estimates, search.working, fixed)
 
@@ -215,8 +217,8 @@ def fit_ml(
     AccuracyError
         If an integral cannot be verified at the maximum.
     """
-    weighted = require_likelihood(lik).subjects.weights is not None
-    return fit(lik, "ML", start, weighted if robust is None else robust, reml)
+    require_likelihood(lik)
+    return fit(lik, "ML", start, lik.parts.weighted if robust is None else robust, reml)
 
 
 def fit_map(lik: Likelihood, *, start: Mapping[str, Any] | None = None) -> Fit:

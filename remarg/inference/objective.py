@@ -94,8 +94,8 @@ class Total:
     def __init__(self, parts: Parts, space: Space, weights: tuple[float, float] | None) -> None:
         self.parts, self.space = parts, space
         # A crossed design may be one block, and yet hold as much information as it has units.
-        factors = () if parts.distributed else parts[0].proved.grouping.factors
-        self.size = max([parts.people, *(factor.size for factor in factors)])
+        levels = 0 if parts.distributed else sum(part.levels for part in parts)
+        self.size = max(parts.people, levels, 1)
         self._weights = None if weights is None else np.array(weights, float)
         devices = jax.local_devices()
         self._devices = [
@@ -168,7 +168,7 @@ class Total:
             subjects, loose = part.subjects, list(result.loose.values())
             weights = 1 if subjects.weights is None else subjects.weights
             terms += [np.asarray(result.value)[: len(subjects)], *loose]
-            times += [subjects.multipliers * weights, *map(np.ones_like, loose)]
+            times += [subjects.present * subjects.multipliers * weights, *map(np.ones_like, loose)]
         return np.concatenate(terms), np.concatenate(times)
 
 

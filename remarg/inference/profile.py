@@ -14,7 +14,7 @@ from remarg.inference.fitting import objectives
 from remarg.inference.metric import shortened
 from remarg.inference.objective import Objective, Point
 from remarg.likelihood.table import Table
-from remarg.model.tracing import unknown_site
+from remarg.model.call import unknown_site
 from remarg.quadrature.task import Effort
 
 _STIFFNESS = 3.0
@@ -120,7 +120,7 @@ def profile(
     A table of estimates and limits. A limit that the likelihood never reaches is the edge of the
     parameter's support.
     """
-    if require_fit(fit).likelihood.parts[0].subjects.weights is not None:
+    if require_fit(fit).likelihood.parts.weighted:
         raise StructureError("A weighted likelihood has no profile interval. Use fit.summary().")
     estimates, root = fit.estimates, quantile(level)
     rows = estimates.rows

@@ -1,13 +1,15 @@
 """The likelihood-ratio test."""
 
 from dataclasses import dataclass
-from math import comb
+from math import comb, prod
 
 import numpy as np
 from scipy.special import chdtrc
 
 from remarg.errors import StructureError
 from remarg.inference.fit import Fit
+
+_UNMOVED = 1e-4  # of a row's log density by one sd of an effect; users write 1e-6 for an sd of 0
 
 
 @dataclass(frozen=True)
@@ -30,31 +32,47 @@ class RatioTest:
         return f"LR = {self.statistic:.3f}, df = {self.df}, p = {self.p_value:.3g}, against {law}"
 
 
-def _effects(fit: Fit, kind: str) -> int:
-    """Count the coordinates of one kind that a unit has, over all grouping factors."""
+def _classes(fit: Fit) -> int:
+    """Count the states of a unit's discrete effects, over all grouping factors."""
+    traced = fit.likelihood.parts[0].traced
+    discrete = [name for name in traced.named("effect") if traced.sites[name].is_discrete]
+    return sum(int(traced.known("states", name) or 1) for name in discrete)
+
+
+def _variances(fit: Fit) -> int:
+    """Count a unit's continuous effects that move the data: not one whose sd is fixed at 0."""
     part = fit.likelihood.parts[0]
-    sources = part.traced.select(kind, part.proved.units)
-    if kind == "code":
-        sources = {
-            name: var for name, var in sources.items() if part.traced.sites[name].is_discrete
-        }
-        return sum(int(part.traced.known("states", name) or 1) for name in sources)
-    return sum(part.traced.graph.size(v) // part.proved.units[n].count for n, v in sources.items())
+    traced, terms = part.traced, {i: part.proved.terms[i].var for i in part.rows.owners}
+    marks = {("real", name): var for name, var in traced.select("real", part.proved.units).items()}
+    point, before, count = traced.somewhere(marks), traced.somewhere(terms), 0
+    for key, values in point.items():
+        units = part.proved.units[key[1]]
+        seen = units.seen(values.shape)
+        within = [1 if axis in units.axes else size for axis, size in enumerate(seen)]
+        for step in np.eye(prod(within)):
+            moved = values + np.broadcast_to(step.reshape(within), seen).reshape(values.shape)
+            after = traced.somewhere(terms, given={key: moved})
+            count += not all(
+                np.allclose(after[i], before[i], _UNMOVED, _UNMOVED, True) for i in terms
+            )
+    return count
 
 
 def _observations(fit: Fit) -> np.ndarray | None:
     """Return the number, sum and sum of squares of the outcomes that count, if all are known."""
     sums = np.zeros(3)
     for part in fit.likelihood.parts:
-        traced, proved = part.traced, part.proved
-        for i in proved.numbers(["data"]):
-            term = proved.terms[i]
-            values, owner = traced.known("value", term.site), proved.owners[i]
-            owner = part.declared.get(term.site, owner)
-            observed = traced.sites[term.site].kind == "observed"
-            if not observed or values is None or values.shape != owner.shape:
+        traced, rows = part.traced, part.rows
+        for i, site in rows.sites.items():
+            values, owner = traced.known("value", site), rows.owners[i]
+            if (
+                traced.sites[site].kind != "observed"
+                or values is None
+                or values.shape != owner.shape
+            ):
                 return None
-            times = np.append(part.subjects.multipliers, 1)[owner] * traced.counted(term)
+            times = np.append(part.subjects.multipliers, site not in part.repeated)[owner]
+            times = times * rows.counted[i]
             sums += [np.sum(times * np.where(times > 0, values, 0.0) ** k) for k in range(3)]
     return sums
 
@@ -63,7 +81,7 @@ def _require_comparable(null: Fit, full: Fit) -> None:
     for fit in (null, full):
         if not isinstance(fit, Fit) or fit.method not in ("ML", "REML"):
             raise StructureError("lr_test takes two results of fit_ml.")
-        if fit.likelihood.parts[0].subjects.weights is not None:
+        if fit.likelihood.parts.weighted:
             raise StructureError("A weighted likelihood has no ratio test. Use the Wald intervals.")
     if len({sum(np.size(fit.params[name]) for name in fit.reml) for fit in (null, full)}) > 1:
         raise StructureError(
@@ -77,7 +95,7 @@ def _require_comparable(null: Fit, full: Fit) -> None:
             f"{first[1]:.6g}, and the other {second[0]:,.0f} that add up to {second[1]:.6g}. Fit "
             "both to the same rows, with the same `counts`."
         )
-    if _effects(null, "code") != _effects(full, "code"):
+    if _classes(null) != _classes(full):
         raise StructureError(
             "The fits differ in their latent classes, and then the statistic has no chi-squared "
             "law. Compare their BIC, or simulate the statistic with remarg.simulate."
@@ -105,7 +123,7 @@ def lr_test(null: Fit, full: Fit, *, variances: int | None = None) -> RatioTest:
             "Neither model contains the other: the larger must have more parameters, and a log "
             "likelihood at least as high. Compare their AIC instead."
         )
-    effects = int(np.clip(_effects(full, "real") - _effects(null, "real"), 0, df))
+    effects = int(np.clip(_variances(full) - _variances(null), 0, df))
     added = effects if variances is None else variances
     if added not in range(df + 1):
         raise StructureError(f"`variances` must be from 0 to {df}, the number of added parameters.")

@@ -7,22 +7,19 @@ import jax
 import numpy as np
 
 from remarg.errors import AccuracyError, FitError
-from remarg.inference import chains, shape
+from remarg.inference import chains, cheap_rule, shape
 from remarg.inference.chains import BLOCK
+from remarg.inference.cheap_rule import AIMED, ALLOWED, tail_points
 from remarg.inference.fitting import problem, starting_point
-from remarg.inference.metric import shortened
+from remarg.inference.modes import Mode, distinct, finished
 from remarg.inference.objective import Point, Total
 from remarg.inference.search import Failed
 from remarg.inference.space import Space
-from remarg.inference.starts import climb
-from remarg.inference.target import target_of
+from remarg.inference.starts import climbs, mirrored
+from remarg.inference.target import Target, target_of
 from remarg.inference.warmup import Ensemble
 from remarg.likelihood.parts import Parts
-from remarg.quadrature.task import Effort
 
-# The sd over the posterior of the rule's error in the log likelihood. It bounds the shift of any
-# posterior mean, in posterior sds.
-_AIMED, _ALLOWED = 0.025, 0.05
 _PROBES, _CHECKS = 6, 12
 _CAREFUL = 0.97
 
@@ -46,47 +43,32 @@ class Run:
     facts: dict[str, Any]
 
 
-def _guess(total: Total, start: Any) -> tuple[Point, np.ndarray, bool]:
-    """Return the mode and a root of the inverse Hessian, or failing that a plain start."""
+def _guess(total: Total, start: Any) -> tuple[list[Mode], bool]:
+    """Return the posterior's modes or, failing that, a plain start; and whether they are modes."""
     part, space = total.parts[0], total.space
     task, z = problem(part, space, total), starting_point(part, space, start)
     try:
-        search = climb(task, z, shape.starts(part))
+        best, *others = climbs(task, z, shape.posterior_starts(part))
     except Failed as failure:
         total.require(failure.point)
         raise FitError(
             "The log posterior or its gradient is not finite at any starting point that was tried. "
             "Give starting values with `start=`."
         ) from None
-    first = search.first
-    try:
-        search.approach(0.1)
-        if not search.pinned.any():
-            return search.point, shortened(search.metric.basis, task.bounded, 2.0), True
-    except (FitError, Failed):
-        pass  # a funnel has no mode, and yet can be sampled
-    return first, np.eye(len(z)) / np.sqrt(total.size), False
+    if (first := finished(best)) is None:
+        return [Mode(best.first, np.eye(len(z)) / np.sqrt(total.size))], False
+    return distinct(space, first, others and [*others, *mirrored(best, space.sites)]), True
 
 
-def _rule_for(
-    total: Total, points: np.ndarray, near: Point, first: int, bound: float
-) -> tuple[int, float]:
-    """Return the first rung from `first` whose error hardly varies over the points, and its sd."""
-    verified = len(total.efforts) - 1
-    if first == verified:
-        return first, 0.0
-    reference = Effort(max(total.efforts[-1].tol, 1e-4 if total.size < 1e4 else 0))
-    truths = [total(z, reference, near, gradient=False) for z in points]
-    if 2 * sum(np.isfinite(point.value) for point in truths) < len(truths):
-        total.require(min(truths, key=lambda point: point.value))
-    truths = [point for point in truths if np.isfinite(point.value)]
-    for rung in range(first, verified):
-        effort = total.efforts[rung]
-        errors = [total(truth.z, effort, near, False).value - truth.value for truth in truths]
-        if np.isfinite(errors).all() and (spread := float(np.std(errors, ddof=1))) < bound:
-            return rung, spread
-        bound = min(bound, _AIMED)
-    return verified, 0.0
+def _beyond(
+    total: Total, target: Target, k: int, t: np.ndarray, mode: Point, rung: int
+) -> list[tuple[float, Point]]:
+    """Return points in the tails of the draws `t` about mode k, unless the rule is verified."""
+    if total.efforts[rung].verify or len(t) <= t.shape[1]:
+        return []
+    values, vectors = np.linalg.eigh(np.atleast_2d(np.cov(t.T)))
+    root = target.basis[k] @ vectors * np.sqrt(np.maximum(values, 1e-12))
+    return list(tail_points(total, target.position(k, t.mean(axis=0)), root, mode))
 
 
 def sample(parts: Parts, settings: Settings, bar: Any, meanwhile: Any) -> Run:
@@ -101,16 +83,21 @@ def sample(parts: Parts, settings: Settings, bar: Any, meanwhile: Any) -> Run:
     if not space.layout:
         raise FitError("The model has no parameters to sample. Use lik.effects() for the effects.")
     total, rng = Total(parts, space, (1, 1)), np.random.default_rng(settings.seed)
-    mode, basis, trusted = _guess(total, settings.start)
-    half = rng.standard_normal((_PROBES // 2, len(mode.z))) @ basis.T
-    probes = mode.z + np.concatenate([1.2 * half, -1.2 * half])
-    rung, _ = _rule_for(total, probes, mode, 0, _AIMED)
-    mode = total(mode.z, total.efforts[rung], mode)
-    target = target_of(total, mode, basis, total.efforts[rung], settings.max_tree_depth)
+    modes, trusted = _guess(total, settings.start)
+    half = rng.standard_normal((_PROBES // 2, len(space.sites)))
+    rung, around = 0, []
+    for each in modes:
+        mode = each.point
+        around.append(mode.z + np.concatenate([1.2 * half, -1.2 * half]) @ each.basis.T)
+        tails = list(tail_points(total, mode.z, each.basis, mode)) if trusted else []
+        rung, _ = cheap_rule.choose(total, around[-1], tails, mode, rung, AIMED)
+    modes = [replace(m, point=total(m.point.z, total.efforts[rung], m.point)) for m in modes]
+    mode, probes, points = modes[0].point, around[0], [each.point for each in modes]
+    target = target_of(total, modes, total.efforts[rung], settings.max_tree_depth)
     acceptance, blocks = settings.acceptance, -(-settings.samples // BLOCK)
     while True:
         target = replace(target, effort=total.efforts[rung])
-        ensemble = Ensemble(total, target, mode, settings.chains, rng, bar)
+        ensemble = Ensemble(total, target, points, settings.chains, rng, bar)
         compiling = chains.compile_ahead(target, ensemble.states[0])
         meanwhile([space.params(mode.z + 2.5 * (z - mode.z)) for z in probes])
         compiling.result()
@@ -122,9 +109,12 @@ def sample(parts: Parts, settings: Settings, bar: Any, meanwhile: Any) -> Run:
         if draws["diverging"].any() and acceptance < _CAREFUL:
             acceptance, trusted = _CAREFUL, False
             continue
-        z = target.centre + draws.pop("t").reshape(-1, len(mode.z)) @ target.basis.T
-        chosen = z[np.linspace(0, len(z) - 1, _CHECKS).astype(int)]
-        enough, spread = _rule_for(total, chosen, mode, rung, _ALLOWED)
+        t, which = draws.pop("t").reshape(-1, len(mode.z)), draws.pop("mode").ravel()
+        picks = np.linspace(0, len(t) - 1, _CHECKS).astype(int)
+        chosen = np.array([target.position(which[i], t[i]) for i in picks])
+        main = t[which == np.bincount(which).argmax()]
+        tails = _beyond(total, target, int(np.bincount(which).argmax()), main, mode, rung)
+        enough, spread = cheap_rule.choose(total, chosen, tails, mode, rung, ALLOWED)
         if enough == rung:
             break
         rung = enough
@@ -132,5 +122,9 @@ def sample(parts: Parts, settings: Settings, bar: Any, meanwhile: Any) -> Run:
         raise AccuracyError("The log posterior is not finite at some of the draws.")
     params = draws.pop("params")
     stats = draws | {"step_size": np.full(draws["lp"].shape, ensemble.step_size)}
-    facts = {"adaptation": "inverse Hessian" if kept else "full", "rule_error_sd": spread}
+    facts = {
+        "adaptation": "inverse Hessian" if kept else "full",
+        "rule_error_sd": spread,
+        "modes": len(modes),
+    }
     return Run(params, stats, facts)

@@ -6,11 +6,13 @@ from remarg.errors import FitError
 from remarg.likelihood.part import Part
 from remarg.program.graph import Graph, Var
 from remarg.quadrature.discrete import Finite
+from remarg.structure.concavity import is_concave
 from remarg.structure.degree import degrees
 
 _WAVES = ("sin", "cos", "tan")
 _CURVES = ("exp", "expm1", "logistic", "pow", "tanh")
 _FEW_ELEMENTS = 300_000
+_MANY_STARTS, _FEW_STARTS = 12, 4  # where an evaluation has few elements, and where it has more
 
 
 def _predictors(graph: Graph, sources: Collection[Var], terms: list[Var]) -> set[Var]:
@@ -52,7 +54,16 @@ def starts(part: Part) -> int:
     work = sum(graph.size(op.outputs[0]) for op in ops if op.outputs[0] in graph.varying)
     for stage in part.stages:
         work *= 3 ** min(stage.dim, 4)
-    return 1 if plain else 12 if work < _FEW_ELEMENTS else 4
+    return 1 if plain else _MANY_STARTS if work < _FEW_ELEMENTS else _FEW_STARTS
+
+
+def posterior_starts(part: Part) -> int:
+    """Return how many starts the posterior deserves, whose priors may add modes of their own."""
+    traced = part.traced
+    real = [name for name in part.visible("parameter") if traced.sites[name].support == "real"]
+    priors = traced.select("prior", real)
+    single = all(is_concave(traced.graph, [traced.vars["value", n]], [priors[n]]) for n in real)
+    return max(starts(part), 1 if single else _FEW_STARTS)
 
 
 def require_integrated(part: Part, names: Collection[str]) -> None:

@@ -35,11 +35,13 @@ class Space:
                     "that are integrated out or, if it is an outcome, pass its observations."
                 )
         free = traced.select("free", names)
-        priors = [name for name in names if not traced.varies("prior", name)]
+        # A prior that an effect reaches is inside the integral.
+        priors = [n for n in (*names, *traced.named("fixed")) if not traced.varies("prior", n)]
         found = {
             "value": part.proved.inputs,
             "prior": traced.select("prior", priors),
-            "jacobian": traced.select("jacobian", priors),
+            "jacobian": traced.select("jacobian", names),
+            "stand-in": traced.select("stand-in", names),
         }
         outputs = {(what, name): var for what, some in found.items() for name, var in some.items()}
         layout = tuple((name, traced.graph.shapes[var]) for name, var in free.items())
@@ -79,7 +81,11 @@ class Space:
         return self._arrays(z, "value")
 
     def log_prior(self, z: Any) -> Any:
-        return sum(array.sum() for array in self._arrays(z, "prior").values())
+        return sum(a.sum() for a in self._arrays(z, "prior").values()) + self.log_stand_in(z)
+
+    def log_stand_in(self, z: Any) -> Any:
+        """Return the part of the log prior that numpyro lacks: that of unused imputations."""
+        return sum(array.sum() for array in self._arrays(z, "stand-in").values())
 
     def log_jacobian(self, z: Any) -> Any:
         return sum(self._arrays(z, "jacobian").values())

@@ -17,8 +17,8 @@ def _first_point(objective: Objective, starts: Sequence[np.ndarray]) -> tuple[Po
     raise Failed(objective(starts[0], objective.efforts[-1]))
 
 
-def climb(problem: Problem, start: np.ndarray, tries: int) -> Search:
-    """Return the best of several rough searches, the first of them from `start`."""
+def climbs(problem: Problem, start: np.ndarray, tries: int) -> list[Search]:
+    """Return several rough searches, one of them from `start`, with the best first."""
     objective, rng = problem.objective, np.random.default_rng(0)
     sizes = [0.1] * 3 + [1.0] * 8 + [1e-4, 1e-8, 1e-12]
     nearby = [
@@ -28,8 +28,8 @@ def climb(problem: Problem, start: np.ndarray, tries: int) -> Search:
     best = Search(problem, *_first_point(objective, [start, *nearby]))
     best.ascend(1.0 if tries == 1 else 1e-2)
     if tries == 1:
-        return best
-    first = best.point
+        return [best]
+    first, searches = best.point, [best]
     axes = np.eye(len(start)) / np.sqrt(objective.size)
     local = measure(objective, best.effort, first, axes, problem.bounded, rescale=True)
     # A parameter's natural size: its estimate, or what one subject alone would say of it.
@@ -45,4 +45,13 @@ def climb(problem: Problem, start: np.ndarray, tries: int) -> Search:
             other.metric = Metric(axes * scale, np.zeros(0))
             other.ascend(1e-2, most=60)
             best = other if other.point.value > best.point.value + 0.05 else best
-    return best
+            searches.append(other)
+    return sorted(searches, key=lambda search: search is not best)
+
+
+def mirrored(search: Search, sites: np.ndarray) -> list[Search]:
+    """Return searches from a point's mirror images, as a loading's other sign would be."""
+    point, free = search.point, ~search.bounded
+    flips = [free, *(free & (sites == name) for name in dict.fromkeys(sites[free]))]
+    images = [search.objective(np.where(flip, -point.z, point.z), search.effort) for flip in flips]
+    return [Search(search.problem, z, search.rung) for z in images if np.isfinite(z.value)]

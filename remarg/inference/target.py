@@ -1,6 +1,7 @@
 """The potential energy that the chains move in."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from remarg.inference.modes import Mode, Shares
 from remarg.inference.objective import Point, Total, cold_start, log_density
 from remarg.inference.space import Space
 from remarg.likelihood.marginal import Marginal
@@ -20,22 +22,45 @@ from remarg.quadrature.task import Effort
 
 @record
 class Target:
-    """The log posterior of t, where the unconstrained parameters are centre + basis t."""
+    """The log posterior of t, where the unconstrained parameters are centre + basis t.
+
+    Attributes
+    ----------
+    centre, basis
+        One for each mode, on a first axis.
+    shares
+        None if there is one mode.
+    """
 
     space: Space
     centre: Any
     basis: Any
+    shares: Shares | None
     effort: Effort
     max_tree_depth: int = static()
 
-    def at(self, t: Any) -> tuple[Any, Any]:
+    def at(self, z: Any) -> tuple[Any, Any]:
         """Return the log posterior, and its gradient by the unconstrained parameters."""
         raise NotImplementedError
 
-    def potential(self, t: Array) -> Array:
+    def position(self, mode: Any, t: Any) -> Any:
+        return self.centre[mode] + self.basis[mode] @ t
+
+    def log_weight(self, mode: Any, z: Any) -> Any:
+        return 0.0 if self.shares is None else self.shares.log_weight(mode, z)
+
+    def energy(self, mode: Any, z: Any, value: Any, gradient: Any) -> tuple[Any, Any]:
+        """Return the potential energy and its gradient by t, from the log posterior's."""
+        if self.shares is not None:
+            weight, slope = jax.value_and_grad(self.log_weight, 1)(mode, z)
+            value, gradient = value + weight, gradient + slope
+        return -value, -(self.basis[mode].T @ gradient)
+
+    def potential(self, mode: Any, t: Array) -> Array:
         def forward(t: Array) -> tuple[Array, Array]:
-            value, gradient = self.at(t)
-            return -jnp.asarray(value), -jnp.asarray(self.basis.T @ gradient)
+            z = self.position(mode, t)
+            energy, gradient = self.energy(mode, z, *self.at(z))
+            return jnp.asarray(energy), jnp.asarray(gradient)
 
         energy = jax.custom_vjp(lambda t: forward(t)[0])
         energy.defvjp(forward, lambda gradient, cotangent: (cotangent * gradient,))
@@ -61,8 +86,8 @@ class Local(Target):
 
         return jax.value_and_grad(total)(z)
 
-    def at(self, t: Array) -> tuple[Array, Array]:
-        z, space = self.centre + self.basis @ t, self.space
+    def at(self, z: Array) -> tuple[Array, Array]:
+        space = self.space
         value, gradient = jax.value_and_grad(lambda z: space.log_prior(z) + space.log_jacobian(z))(
             z
         )
@@ -86,15 +111,18 @@ class Spread(Target):
     total: Total
     mode: Point
 
-    def at(self, t: Array) -> tuple[float, np.ndarray]:
+    def at(self, z: Array) -> tuple[float, np.ndarray]:
         with jax.disable_jit(False):
-            point = self.total(self.centre + self.basis @ np.asarray(t), self.effort, self.mode)
+            point = self.total(np.asarray(z), self.effort, self.mode)
         return point.value, point.gradient
 
 
-def target_of(total: Total, mode: Point, basis: Any, effort: Effort, max_tree_depth: int) -> Target:
-    """Return the target about a mode, which was evaluated with this effort."""
-    parts, fields = total.parts, (total.space, mode.z, basis, effort, max_tree_depth)
+def target_of(total: Total, modes: Sequence[Mode], effort: Effort, max_tree_depth: int) -> Target:
+    """Return the target about some modes, of which the first was evaluated with this effort."""
+    centres, bases = np.stack([m.point.z for m in modes]), np.stack([m.basis for m in modes])
+    shares = Shares.of(modes) if len(modes) > 1 else None
+    parts, mode = total.parts, modes[0].point
+    fields = (total.space, centres, bases, shares, effort, max_tree_depth)
     if parts.distributed or min(len(parts), jax.local_device_count()) > 1:
         return Spread(*fields, total, mode)
     groups = defaultdict(list)

@@ -1,5 +1,6 @@
 """Chains that start about a guess at the posterior's shape, and correct it together."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -38,23 +39,25 @@ class Ensemble:
         self,
         total: Total,
         target: Target,
-        mode: Point,
+        modes: Sequence[Point],
         count: int,
         rng: np.random.Generator,
         bar: Any,
     ) -> None:
         self.target, self._rng, self._bar = target, rng, bar
-        self.step_size = min(1.0, 1.1 * len(mode.z) ** -0.25)
-        self.states = [self._start(total, mode) for _ in range(count)]
+        self.step_size = min(1.0, 1.1 * len(modes[0].z) ** -0.25)
+        # Chains that start in different modes show by R-hat if they fail to move between them.
+        self.states = [self._start(total, modes, chain % len(modes)) for chain in range(count)]
 
-    def _start(self, total: Total, mode: Point) -> State:
+    def _start(self, total: Total, modes: Sequence[Point], k: int) -> State:
         """Disperse a chain more widely than the guess, unless the posterior forbids it."""
-        target = self.target
+        target, mode = self.target, modes[k]
         for spread in 1.5 * 0.6 ** np.arange(30):
             t = spread * self._rng.standard_normal(len(mode.z))
-            point = total(target.centre + target.basis @ t, target.effort, mode)
+            point = total(target.position(k, t), target.effort, mode)
             if point.value > mode.value - 30 - 5 * len(t):
-                return State(t, np.float64(-point.value), -target.basis.T @ point.gradient)
+                energy = target.energy(k, point.z, point.value, point.gradient)
+                return State(t, np.float64(energy[0]), np.asarray(energy[1]), np.int64(k))
         raise FitError("The posterior density is not finite near its mode, so no chain can start.")
 
     def run(self, blocks: int, stop_if_divergent: bool = False) -> dict[str, Any]:
@@ -90,7 +93,9 @@ class Ensemble:
             trust * covariance + np.diag((1 - trust) * np.diag(covariance) + 1e-6)
         )
         self.target = replace(self.target, basis=self.target.basis @ root)
-        self.states = [State(np.linalg.solve(root, t), u, root.T @ g) for t, u, g in self.states]
+        self.states = [
+            State(np.linalg.solve(root, t), u, root.T @ g, k) for t, u, g, k in self.states
+        ]
         self.step_size = min(1.0, self.step_size / np.linalg.svd(root)[1][-1])
 
     def warm_up(self, acceptance: float, trusted: bool) -> bool:

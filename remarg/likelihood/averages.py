@@ -11,7 +11,7 @@ from jax import Array
 
 from remarg.likelihood.part import Part
 from remarg.model.integrand import Integrand, Readout
-from remarg.program.pytree import record, static
+from remarg.program.pytree import is_traced, record, static
 from remarg.program.steered import steered
 from remarg.quadrature.continuous import Continuous, cheap_efforts
 from remarg.quadrature.task import Effort, Task, rounding
@@ -104,7 +104,10 @@ class Average:
 
     def _own(self, term: int, array: Any) -> np.ndarray:
         part = self.part
-        return unpadded(np.asarray(array), part.traced.graph.shapes[part.proved.terms[term].var])
+        return unpadded(
+            array if is_traced(array) else np.asarray(array),
+            part.traced.graph.shapes[part.proved.terms[term].var],
+        )
 
     def on_rule(self, params: Any, effort: Effort, origin: Any, classes: Any) -> Any:
         powers = Powers(self.readout, origin, classes)
@@ -117,7 +120,7 @@ class Average:
         ok, error, means = self.on_rule(params, effort, padded, tuple(classes))
         return ok, error, {key: self._own(key[0], mean) for key, mean in means.items()}
 
-    def at_mode(self, params: Mapping[str, Any]) -> dict[int, np.ndarray]:
+    def at_mode(self, params: Mapping[str, Any]) -> dict[int, Any]:
         found = _modes(self.integrand, self.peaked, self.readout, params, Effort(self.tol))
         return {i: self._own(i, array) for i, array in found.items()}
 

@@ -81,8 +81,7 @@ def _pattern_mass(part: Part, params: Mapping[str, Any]) -> np.ndarray:
     for i in part.proved.numbers(["data"]):
         name = part.proved.terms[i].site
         low, high = traced.known("low", name), traced.known("high", name)
-        owner = part.declared.get(name, part.proved.owners[i])
-        owner = np.where(traced.counted(part.proved.terms[i]), owner, -1)
+        owner = np.where(part.rows.counted[i], part.rows.owners[i], -1)
         if not (owner >= 0).any():
             continue
         if low is None or high is None or owner.shape != traced.sites[name].shape or name in rows:

@@ -9,20 +9,20 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 import numpyro
-from numpyro import handlers
-from numpyro.primitives import Messenger, apply_stack
+from numpyro.primitives import Messenger
 
 from remarg.errors import StructureError
+from remarg.likelihood.hazards import with_hazards_checked
 from remarg.likelihood.likelihood import Likelihood
 from remarg.likelihood.marginal import evaluate
+from remarg.likelihood.outer import with_outer_handlers
 from remarg.likelihood.part import Options, Part
 from remarg.likelihood.parts import Parts
+from remarg.model import contents
+from remarg.model.call import Call
 from remarg.model.recorder import Message
-from remarg.model.tracing import Call
 from remarg.model.wrappers import unwrap
 from remarg.quadrature.rules import GaussHermite
-
-FACTOR = "marginal"
 
 
 class marginalize(Messenger):
@@ -48,7 +48,8 @@ class marginalize(Messenger):
     weights
         For each subject, a sampling weight.
     subjects
-        For observed sites that no effect reaches, ``{site: the subject of each row}``.
+        For observed rows that no effect reaches and no plate gives a subject, ``{site: the subject
+        of each row}``, or ``{site: None}`` if they are nobody's.
     coords, dims
         As in arviz; they name subjects and coefficients.
 
@@ -106,26 +107,25 @@ class marginalize(Messenger):
 
     def bind(self, *args: Any, **kwargs: Any) -> Likelihood:
         """Prove the model's structure on its arguments, and return its likelihoods."""
-        part = Part(Call(self.fn, args, kwargs), self.options)
+        given = {f.name: getattr(self.options, f.name) for f in fields(self.options)}
+        data = contents.kept({name: value for name, value in given.items() if not callable(value)})
+        part = Part(Call(self.fn, args, kwargs).kept(), replace(self.options, **data))
         part.marginal  # noqa: B018 - planned now, so that a design out of reach is refused now
         return Likelihood(Parts((part,)))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if numpyro.get_mask() is False:
             return self.fn(*args, **kwargs)
-        model = self.fn
-        for condition in _outer_conditions():
-            model = handlers.condition(
-                model, **{"condition_fn" if callable(condition) else "data": condition}
-            )
-        part = Part(Call(model, args, kwargs), self.options)
+        traced = with_outer_handlers(Call(self.fn, args, kwargs), self.options.effects)
+        part = Part(traced.call, self.options, traced=traced)
         visible = _Visible(part)
         with suppress(_Done), visible:
             visible.check_done()
             part.traced.call()
         params = part.inputs(part.values("params", visible.values, visible.values, ()))
-        result, _ = evaluate(part.marginal, params, part.effort)
-        name, size = FACTOR + "_" * (FACTOR in part.traced.sites), len(part.subjects)
+        result, total = evaluate(part.marginal, params, part.effort)
+        result, _ = with_hazards_checked(part, params, result, total)
+        name, size = factor_name(part), len(part.subjects)
         with numpyro.plate(part.subjects.dim, size):
             numpyro.factor(name, result.weighted(part.marginal.multipliers)[:size])
         for site, terms in result.loose.items():
@@ -133,22 +133,9 @@ class marginalize(Messenger):
         return None
 
 
-def _outer_conditions() -> list[Any]:
-    """Ask the enclosing handlers what they condition on, as numpyro's own `scan` does."""
-    asked: list[tuple[str, Any]] = []
-    kwargs = {"rng_key": 0, "substitute_stack": asked}
-    message = {
-        "type": "control_flow",
-        "fn": lambda **_: 0,
-        "args": (),
-        "kwargs": kwargs,
-        "value": None,
-    }
-    try:
-        apply_stack(message)
-    except NotImplementedError:
-        raise StructureError("Put the plate inside the model that marginalize wraps.") from None
-    return [source for kind, source in asked if kind == "condition"]
+def factor_name(part: Part) -> str:
+    """Return the name of the factor that stands for the effects and the observations."""
+    return "marginal" + "_" * ("marginal" in part.traced.sites)
 
 
 class _Done(Exception):
@@ -163,6 +150,7 @@ class _Visible(Messenger):
         self._traced = traced = part.traced
         self._hidden = part.hidden
         self._waiting = set(traced.sites) - self._hidden
+        self._messages: dict[str, Message] = {}
         self.values: dict[str, Any] = {}
 
     def check_done(self) -> None:
@@ -173,7 +161,9 @@ class _Visible(Messenger):
         if msg["type"] not in ("sample", "deterministic", "param"):
             return
         name = msg["name"]
-        if name in self._hidden or (msg["type"] == "param" and name not in self._traced.sites):
+        # An outer `scope` renames a message, and an outer `do` sends a copy after the original.
+        self._messages.setdefault(name, msg)
+        if name in self._hidden:
             msg["stop"] = True
             if msg["type"] == "sample" and msg["value"] is None:
                 blank = np.zeros(self._traced.sites[name].shape)
@@ -183,8 +173,8 @@ class _Visible(Messenger):
             msg["fn"] = msg["fn"].mask(False)  # its density is inside the integral
 
     def postprocess_message(self, msg: Message) -> None:
-        name = msg.get("name")
-        if msg["type"] != "plate" and name in self._waiting:
+        name = next((name for name in self._waiting if self._messages.get(name) is msg), None)
+        if name is not None:
             if self._traced.sites[name].kind in ("parameter", "param"):
                 self.values[name] = msg["value"]
             self._waiting.discard(name)

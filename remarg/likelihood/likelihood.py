@@ -13,7 +13,7 @@ from jax import Array
 from remarg.errors import RemargError, StructureError
 from remarg.likelihood import check, effects, variants
 from remarg.likelihood.effects import Effect
-from remarg.likelihood.hazards import check_hazards
+from remarg.likelihood.hazards import check_hazards, with_hazards_checked
 from remarg.likelihood.marginal import Evaluation, evaluate
 from remarg.likelihood.part import Part
 from remarg.likelihood.parts import Parts
@@ -41,7 +41,8 @@ class Likelihood:
     @cached_property
     def subjects(self) -> pd.Index:
         """The subjects' labels, in the order of every per-subject result."""
-        return pd.Index(self.parts.subjects.labels, name=self.parts.subjects.dim)
+        subjects = self.parts.subjects
+        return pd.Index(subjects.labels, name=subjects.dim, tupleize_cols=False)
 
     def _each(
         self, params: Values, function: Callable[..., Any], *extra: Sequence[Any]
@@ -58,8 +59,9 @@ class Likelihood:
         def checked(part: Part, inputs: dict[str, Any]) -> tuple[Evaluation, Array]:
             result, total = evaluate(part.marginal, inputs, part.effort)
             part.require(result.ok, result.error)
-            if not is_traced((inputs, total)):
-                check_hazards(part, inputs, jax.device_get(result.centre))
+            if is_traced((inputs, total)):
+                return with_hazards_checked(part, inputs, result, total)
+            check_hazards(part, inputs, jax.device_get(result.centre))
             return result, total
 
         return self._each(params, checked)
@@ -161,7 +163,7 @@ class Likelihood:
             else:
                 total = multipliers @ np.where(multipliers > 0, values, 0) + loose
                 column[:] = np.append(values, self.parts.add_up(total))
-        index = pd.Index([*self.subjects, "total"], name=self.subjects.name)
+        index = pd.Index([*self.subjects, "total"], name=self.subjects.name, tupleize_cols=False)
         return Table(table, index=index).noted(notes)
 
     def check(self, params: Values = None) -> check.Check:

@@ -1,6 +1,6 @@
 """The marginal log likelihood of one set of data, as a pure function of the parameters."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +11,7 @@ from jax import Array
 from remarg.errors import RemargError
 from remarg.model.integrand import Integrand
 from remarg.model.proved import Proved
+from remarg.model.rows import Rows
 from remarg.model.summation import Summation
 from remarg.program import function
 from remarg.program.pytree import is_traced, record, static
@@ -51,7 +52,7 @@ class Unreached:
     Attributes
     ----------
     attached
-        By term, how to add up the elements that were declared to be some subject's.
+        By term, how to add up the elements that are some subject's.
     loose
         By site and term, the positions of the other elements, or None for all.
     """
@@ -63,18 +64,24 @@ class Unreached:
 
     @classmethod
     def of(
-        cls, proved: Proved, frame: Proved, sizes: Sizes, declared: Mapping[str, Any], size: int
+        cls, proved: Proved, frame: Proved, sizes: Sizes, rows: Rows, left_out: Collection[str]
     ) -> "Unreached":
-        """Return the terms of a model, as computed in its `frame`: the model padded to `sizes`."""
+        """Return the terms of a model, as computed in its `frame`: the model padded to `sizes`.
+
+        Parameters
+        ----------
+        left_out
+            Sites whose terms of no subject are counted elsewhere.
+        """
         attached: dict[int, Summation] = {}
         loose: dict[str, dict[int, Any]] = {}
-        size = sizes.get(size, size)
-        for i in proved.numbers(["data"]):
-            site = proved.terms[i].site
-            left = (proved.owners[i] < 0) & proved.traced.counted(proved.terms[i])
-            if site in declared and declared[site].shape == left.shape and left.any():
-                attached[i] = Summation.of(pad(np.where(left, declared[site], -1), sizes, -1), size)
-            elif (left := pad(left, sizes, False)).any():
+        size = sizes.get(len(rows.present), len(rows.present))
+        for i, site in rows.sites.items():
+            placed = (proved.owners[i] < 0) & rows.counted[i] & (rows.owners[i] >= 0)
+            if placed.any():
+                owner = pad(np.where(placed, rows.owners[i], -1), sizes, -1)
+                attached[i] = Summation.of(owner, size)
+            if site not in left_out and (left := pad(rows.loose(i), sizes, False)).any():
                 loose.setdefault(site, {})[i] = None if left.all() else np.flatnonzero(left)
         used = [*attached, *(i for terms in loose.values() for i in terms)]
         outputs = {i: proved.terms[i].var for i in used}

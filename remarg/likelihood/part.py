@@ -12,10 +12,12 @@ import numpy as np
 from remarg.errors import AccuracyError, StructureError
 from remarg.likelihood.marginal import Marginal, Unreached
 from remarg.model import checks, padding, subjects
+from remarg.model.call import Call, unknown_site
 from remarg.model.layout import Layout
 from remarg.model.naming import Naming
 from remarg.model.proved import Proved, prove
-from remarg.model.tracing import Call, Traced, trace, unknown_site
+from remarg.model.rows import Rows, declared_owners
+from remarg.model.tracing import Traced, trace
 from remarg.program import function
 from remarg.program.pytree import is_traced
 from remarg.quadrature.rules import GaussHermite
@@ -46,29 +48,46 @@ class Part:
     ----------
     targets
         Deterministic sites whose means are wanted. With any, nothing need be observed.
+    traced
+        The call's trace, if it has been made already.
     """
 
-    def __init__(self, call: Call, options: Options, targets: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        call: Call,
+        options: Options,
+        targets: Collection[str] = (),
+        traced: Traced | None = None,
+    ) -> None:
         self.call, self.options = call, options
-        traced = trace(call, options.effects)
+        traced = traced or trace(call, options.effects)
+        run = traced.call
 
         def data(option: Any) -> Any:
-            return traced.call.on(option)() if callable(option) else option
+            return run.on(option)() if callable(option) else option
 
         if not targets:
             checks.check_outcomes(traced)
         self.naming = Naming(traced.sites, data(options.coords), options.dims)
-        self.proved = proved = prove(traced, self.naming, targets)
+        given = data(options.subjects)
+        named = given if isinstance(given, Mapping) else ()
+        self.proved = proved = prove(traced, self.naming, targets, named)
         self.traced: Traced = proved.traced
-        self.optional = [*checks.unobserved(self.traced), *self.traced.named("param")]
-        self.declared, count = subjects.declared_owners(
-            self.traced, data(options.subjects), proved.grouping.subjects
-        )
+        self.optional = [*sorted(traced.choices.missing), *traced.named("param")]
+        declared, count = declared_owners(self.traced, given, proved.grouping.subjects)
+        dim, labels = subjects.identify(proved, self.naming, count)
+        self.rows = Rows(proved, self.naming, declared, count)
         self.subjects = subjects.Subjects(
-            *subjects.identify(proved.units, proved.grouping, self.naming, count),
+            dim,
+            labels,
+            self.rows.present,
             subjects.per_subject("counts", data(options.counts), count),
             subjects.per_subject("weights", data(options.weights), count),
         )
+        for option in ("counts", "weights"):
+            if getattr(self.subjects, option) is not None and self.rows.unplaced:
+                raise self.rows.unplaced[0].refusal(f"the use of `{option}`")
+        self.repeated: frozenset[str] = frozenset()
         self._sizes = padding.permitted(proved, padding.evened(proved, count))
         self._cache: dict[Any, Any] = {}
 
@@ -80,11 +99,20 @@ class Part:
         vars(other).update(vars(self), _cache={}, **changes)
         return other
 
-    def padded(self, sizes: Mapping[int, int]) -> "Part":
-        """Return a copy whose compiled functions work on axes of other lengths."""
-        if (sizes := padding.permitted(self.proved, sizes)) == self._sizes:
+    def among_others(self, sizes: Mapping[int, int], repeated: frozenset[str]) -> "Part":
+        """Return a copy to be one part of several.
+
+        Parameters
+        ----------
+        sizes
+            Other lengths for the axes of its compiled functions.
+        repeated
+            The sites whose terms of no subject another part counts.
+        """
+        sizes = padding.permitted(self.proved, sizes)
+        if (sizes, repeated) == (self._sizes, self.repeated):
             return self
-        other = self._copy(_sizes=sizes)
+        other = self._copy(_sizes=sizes, repeated=repeated)
         for name in ("frame", "marginal", "unreached", "stages"):
             vars(other).pop(name, None)
         return other
@@ -123,13 +151,13 @@ class Part:
 
     @cached_property
     def unreached(self) -> Unreached:
-        return Unreached.of(self.proved, self.frame, self._sizes, self.declared, len(self.subjects))
+        return Unreached.of(self.proved, self.frame, self._sizes, self.rows, self.repeated)
 
     @cached_property
     def hidden(self) -> set[str]:
         """The sites that the marginal stands in for, or that have no one value under it."""
-        traced, missing = self.traced, checks.unobserved(self.traced)
-        sources = traced.select("value", [*self.proved.units, *missing])
+        traced = self.traced
+        sources = traced.select("value", [*self.proved.units, *traced.choices.missing])
         reached = traced.graph.reached(sources.values())
         unsettled = {name for name in traced.sites if traced.vars["value", name] in reached}
         return unsettled | set(traced.named("observed", "factor"))
@@ -138,9 +166,22 @@ class Part:
     def stages(self) -> Sequence[Any]:
         return self.marginal.stages
 
+    @cached_property
+    def levels(self) -> int:
+        """The most units with observations that any one grouping factor has."""
+        factors, data = self.proved.grouping.factors, self.proved.numbers(["data"])
+        if len(factors) < 2:
+            return int(self.subjects.present.sum())
+        return max(factor.count_used(data) for factor in factors)
+
     def visible(self, *kinds: str) -> tuple[str, ...]:
-        """Return the sites of some kinds that no effect reaches."""
-        return tuple(name for name in self.traced.named(*kinds) if name not in self.hidden)
+        """Return the sites of some kinds that no effect reaches.
+
+        A param that only sets how far `reparam` centres a site is no part of the model.
+        """
+        sites = (self.traced.sites[name] for name in self.traced.named(*kinds))
+        own = (site.name for site in sites if not (site.kind == "param" and site.auxiliary))
+        return tuple(name for name in own if name not in self.hidden)
 
     def standing_for(self, marginal: Any) -> "Part":
         """Return a copy in which a likelihood that needs no integral replaces the marginal."""
@@ -188,8 +229,15 @@ class Part:
                 f"{type(given).__name__}."
             )
         for name in given:
-            if name not in self.traced.sites and not name.endswith("_centered"):
+            if name not in self.traced.sites:
                 raise StructureError(f"In `{argument}`: {unknown_site(name, names)}")
+            site, held = self.traced.sites[name], self.traced.known("value", name)
+            fixed = site.kind == "fixed" or site.conditioned
+            if fixed and held is not None and not is_traced(given) and np.any(given[name] != held):
+                raise StructureError(
+                    f"`{argument}` gives {name!r} a value, but a handler fixes it at another. "
+                    "Leave it out."
+                )
         if missing := [name for name in required if name not in given]:
             raise StructureError(
                 f"`{argument}` has no value for {missing}. Give one for each of {list(required)}; "

@@ -9,8 +9,12 @@ import jax
 import numpy as np
 
 from remarg.errors import StructureError
+from remarg.likelihood import agreement
+from remarg.likelihood.agreement import Facts
 from remarg.likelihood.part import Part
+from remarg.likelihood.statistics import site_with_statistic
 from remarg.model import padding
+from remarg.model.rows import Unplaced
 from remarg.model.subjects import Subjects
 from remarg.program import processes
 from remarg.program.pytree import form, is_traced
@@ -28,33 +32,46 @@ class Parts(Sequence[Part]):
         Whether other processes hold more.
     offset, elsewhere
         How many subjects earlier processes hold, and how many people all others do.
+    others
+        The facts of all parts in all processes, if there are several.
     """
 
     local: tuple[Part, ...]
     distributed: bool = False
     offset: int = 0
     elsewhere: int = 0
+    others: tuple[Facts, ...] = ()
 
     @classmethod
     def combined(cls, local: Sequence[Part]) -> "Parts":
-        facts = [[_facts(part) for part in local]]
         distributed = processes.is_distributed()
-        facts = processes.exchange(facts[0]) if distributed else facts
-        _check_agreement([part for process in facts for part in process])
+        several = distributed or len(local) > 1
+        own = ([Facts.of(part) for part in local], site_with_statistic(local) if several else None)
+        facts, statistics = zip(*(processes.exchange(own) if distributed else [own]), strict=True)
+        every = [part for process in facts for part in process]
+        agreement.check_agreement(every)
+        for site in filter(None, statistics):
+            raise agreement.statistic_refusal(f"Site {site!r}")
+        for name in local[0].visible("parameter", "param") if several else ():
+            if local[0].subjects.dim in local[0].naming.dims[name]:
+                raise StructureError(
+                    f"Site {name!r} has an entry for each subject, which the parts cannot share. "
+                    "Integrate it out too, or use one `bind`."
+                )
         rank = jax.process_index() if distributed else 0
-        offset = sum(part["size"] for process in facts[:rank] for part in process)
-        others = sum(
-            part["people"] for i, process in enumerate(facts) if i != rank for part in process
-        )
+        earlier = [part for process in facts[:rank] for part in process]
+        offset = sum(part.size for part in earlier)
+        elsewhere = sum(part.people for part in every) - sum(part.people for part in own[0])
         sizes = padding.matched([(part.proved, len(part.subjects)) for part in local])
-        local = [part.padded(chosen) for part, chosen in zip(local, sizes, strict=True)]
+        repeated = agreement.repeated(every)[len(earlier) :]
+        local = list(map(Part.among_others, local, sizes, repeated))
         if (forms := len({form(part.marginal) for part in local})) > MOST_FORMS:
             raise StructureError(
                 f"These parts need {forms} separate compilations, and the limit is {MOST_FORMS}. "
                 "The model has a step, such as a scan or a sum over rows, that cannot be padded to "
                 "a common size. Use fewer parts, or parts of equal size."
             )
-        return cls(tuple(local), distributed, offset, others)
+        return cls(tuple(local), distributed, offset, elsewhere, tuple(every))
 
     def __len__(self) -> int:
         return len(self.local)
@@ -71,7 +88,7 @@ class Parts(Sequence[Part]):
         """This process's subjects."""
         every = [part.subjects for part in self]
         labels = np.concatenate([subjects.labels for subjects in every])
-        if (len(self) > 1 or self.distributed) and not _is_named(self[0]):
+        if (len(self) > 1 or self.distributed) and every[0].dim not in self[0].naming.coords:
             labels = self.offset + np.arange(len(labels))
 
         def joined(what: str) -> Any:
@@ -83,7 +100,23 @@ class Parts(Sequence[Part]):
             ]
             return np.concatenate(filled)
 
-        return Subjects(every[0].dim, labels, joined("counts"), joined("weights"))
+        return Subjects(every[0].dim, labels, *map(joined, ("present", "counts", "weights")))
+
+    @property
+    def weighted(self) -> bool:
+        """Whether any subject in any process has a sampling weight."""
+        return self.subjects.weights is not None or any(part.weighted for part in self.others)
+
+    @property
+    def unplaced(self) -> list[Unplaced]:
+        """The sites with rows that bear on the parameters, and whose subjects are not known."""
+        found = [*self[0].rows.unplaced, *(site for part in self.others for site in part.unplaced)]
+        return [site for site in found if site.informative]
+
+    @cached_property
+    def per_part(self) -> tuple[str, ...]:
+        """The deterministic sites that differ from part to part, though no effect reaches them."""
+        return tuple(agreement.differing([part.derived for part in self.others]))
 
     @property
     def people(self) -> int:
@@ -125,6 +158,12 @@ class Parts(Sequence[Part]):
         axis = self.axis(name)
         return np.stack(arrays, leading) if axis is None else np.concatenate(arrays, leading + axis)
 
+    def joined(self, name: str, arrays: Sequence[np.ndarray], leading: int = 0) -> np.ndarray:
+        """Concatenate the parts' values of a site, unless they all repeat the first's."""
+        common = name not in self[0].hidden and name not in self.per_part
+        repeated = all(name in part.repeated for part in self[1:])
+        return arrays[0] if common or repeated else self.concatenate(name, arrays, leading)
+
     def split(self, values: Mapping[str, Any] | None) -> list[Any]:
         """Undo `concatenate` for a dict of effects."""
         if len(self) == 1 or not isinstance(values, Mapping):
@@ -147,7 +186,7 @@ class Parts(Sequence[Part]):
         unit = "independent block" if grouping.crossed else "subject"
         count = len(self.subjects)
         phrases = [f"{count:,} {unit}{'s' * (count != 1)}"]
-        if self.people != count:
+        if self.people != self.subjects.present.sum():
             phrases[0] += f" for {self.people:,} people"
         link = " crossed with " if grouping.crossed else " enclosing "
         names = link.join(", ".join(factor.sites) for factor in grouping.factors)
@@ -155,50 +194,3 @@ class Parts(Sequence[Part]):
         if (rule := self[0].options.rule) is not None:
             phrases[-1] += f" by {rule}"
         return phrases + [f"{len(self)} parts"] * (len(self) > 1)
-
-
-def _is_named(part: Part) -> bool:
-    return part.subjects.dim in part.naming.coords
-
-
-def _facts(part: Part) -> dict[str, Any]:
-    sites = part.traced.sites
-    names = part.visible("parameter", "param")
-    return {
-        "shapes": {name: sites[name].shape for name in names},
-        "effects": sorted(part.proved.units),
-        "labels": part.subjects.labels if _is_named(part) else None,
-        "size": len(part.subjects),
-        "people": part.subjects.people,
-    }
-
-
-def _check_agreement(parts: Sequence[Mapping[str, Any]]) -> None:
-    first = parts[0]
-    for number, part in enumerate(parts):
-        for name in first["shapes"].keys() | part["shapes"].keys():
-            shapes = first["shapes"].get(name), part["shapes"].get(name)
-            if shapes[0] != shapes[1]:
-                raise StructureError(
-                    f"Parameter {name!r} has shape {shapes[0]} in part 0 but {shapes[1]} in part "
-                    f"{number}. Pass its size to the model as an argument, instead of computing it "
-                    "from the rows of a part."
-                )
-        if part["effects"] != first["effects"] or (part["labels"] is None) != (
-            first["labels"] is None
-        ):
-            raise StructureError(
-                f"Parts 0 and {number} differ in their effects, or only one names its subjects. "
-                "Bind every part from the same `marginalize`."
-            )
-    if first["labels"] is not None:
-        labels, times = np.unique(
-            np.concatenate([part["labels"] for part in parts]), return_counts=True
-        )
-        if (times > 1).any():
-            twice = labels[times.argmax()]
-            where = [number for number, part in enumerate(parts) if twice in part["labels"]]
-            raise StructureError(
-                f"Subject {twice} is in parts {where}. Split the data by subject, so that all the "
-                "rows of each are in one part."
-            )

@@ -1,6 +1,5 @@
 """Refusals that the sites and the observed values show without any integration."""
 
-import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -10,19 +9,7 @@ from remarg.errors import StructureError
 from remarg.model.tracing import Traced
 from remarg.structure.faults import position
 from remarg.structure.units import Term, Units
-
-
-def is_leaf(traced: Traced, name: str) -> bool:
-    """Tell whether no other site's density uses a latent site."""
-    reached = traced.graph.reached([traced.vars["value", name]])
-    densities = [key for key in traced.vars if key[0] in ("data", "prior") and key[1] != name]
-    return not any(traced.vars[key] in reached for key in densities)
-
-
-def unobserved(traced: Traced) -> list[str]:
-    """Return the sites that `obs_mask` makes for missing outcomes, if nothing else uses them."""
-    made = [name for name in traced.named("parameter") if name.endswith("_unobserved")]
-    return [name for name in made if is_leaf(traced, name)]
+from remarg.structure.walk import Labels, Walk
 
 
 def check_outcomes(traced: Traced) -> None:
@@ -30,7 +17,9 @@ def check_outcomes(traced: Traced) -> None:
     observed, effects = traced.named("observed", "factor"), traced.named("effect")
     if any(traced.varies("data", name) for name in observed):
         return
-    latent = [name for name in traced.named("parameter") if is_leaf(traced, name)]
+    if any(traced.varies("prior", name) for name in traced.named("fixed")):
+        return
+    latent = [name for name in traced.named("parameter") if traced.is_leaf(name)]
     left = [name for name in latent if traced.varies("prior", name) or not effects]
     if left and (effects or not observed):
         raise StructureError(
@@ -46,6 +35,7 @@ def check_sites(traced: Traced) -> None:
         if site.kind in ("observed", "effect") and 0 in site.shape:
             raise StructureError(f"The data are empty: site {name!r} has shape {site.shape}.")
         if site.kind == "observed":
+            _check_shape(traced, name)
             _check_observations(traced, name)
         elif site.kind == "effect":
             _check_prior(traced, name)
@@ -53,6 +43,21 @@ def check_sites(traced: Traced) -> None:
             raise StructureError(
                 f"The support of site {name!r} depends on an effect that is integrated out. Name "
                 f"{name!r} as an effect too, or give it a fixed support."
+            )
+
+
+def _check_shape(traced: Traced, name: str) -> None:
+    """Refuse a column of outcomes that meets a row of means, or the other way about."""
+    site, own = traced.sites[name], traced.graph.shapes[traced.vars["value", name]]
+    given = (1,) * (len(site.shape) - len(own)) + own
+    repeated = [axis for axis, size in enumerate(site.shape) if given[axis] < size]
+    for axis in repeated:
+        twins = [other for other, size in enumerate(given) if size == site.shape[axis]]
+        if twins and not {axis, *twins} <= site.plates.keys():
+            raise StructureError(
+                f"Site {name!r} has observations of shape {own}, which broadcast against its "
+                f"distribution to {site.shape}, so each would count {site.shape[axis]} times. Give "
+                "the observations and the mean one shape: `.ravel()` turns a column into a vector."
             )
 
 
@@ -89,8 +94,7 @@ def _check_prior(traced: Traced, name: str) -> None:
             "the observed site alone to weight rows, or give marginalize `counts` or `weights` to "
             "weight subjects."
         )
-    mask = traced.known("mask", name)
-    if ("mask", name) in traced.vars and (mask is None or mask.any() != mask.all()):
+    if ("mask", name) in traced.vars and _uses_masked(traced, name):
         raise StructureError(
             f"The prior of effect {name!r} is partly under a `mask`, which leaves some of its "
             "elements without a density. Mask the observed site alone: a subject with no rows "
@@ -98,16 +102,28 @@ def _check_prior(traced: Traced, name: str) -> None:
         )
 
 
-def check_vectorised(units: Mapping[str, Units], terms: Sequence[Term]) -> None:
+def _uses_masked(traced: Traced, name: str) -> bool:
+    """Tell whether some other density uses an element of an effect whose prior is partly masked."""
+    mask = traced.known("mask", name)
+    if mask is None or mask.any() == mask.all():
+        return mask is None
+    keys = [key for key in traced.vars if key[0] in ("data", "prior") and key[1] != name]
+    densities = [traced.vars[key] for key in keys]
+    seed: Labels = {"masked": traced.masked(name).astype(np.int32)}
+    walk = Walk(traced.graph, {traced.vars["value", name]: seed}, densities)
+    return any(labels.any() for var in densities for labels in walk.labels(var).values())
+
+
+def check_vectorised(traced: Traced, units: Mapping[str, Units], terms: Sequence[Term]) -> None:
     """Refuse a site per subject, made in a Python loop."""
-    families = defaultdict(list)
+    by_line = defaultdict(list)
     for name, found in units.items():
         if found.count == 1:
-            families[re.sub(r"[_\W]*\d+\W*$", "", name)].append(name)
-    for stem, names in families.items():
+            by_line[traced.sites[name].line].append(name)
+    for names in by_line.values():
         if len(names) > 2 and not any(len(term.units.keys() & names) > 1 for term in terms):
             raise StructureError(
                 f"The effects {names[0]!r} to {names[-1]!r} are one site per subject. Vectorise "
-                f"the loop: `with numpyro.plate('subject', {len(names)}): {stem} = "
-                f"numpyro.sample({stem!r}, ...)`, and index it as `{stem}[subject]`."
+                f"the loop: `with numpyro.plate('subject', {len(names)}): u = "
+                "numpyro.sample('u', ...)`, and index it as `u[subject]`."
             )

@@ -16,7 +16,7 @@ from remarg.program import function
 from remarg.program.graph import Var
 from remarg.quadrature.bordered import Design
 from remarg.quadrature.continuous import Quadrature
-from remarg.quadrature.discrete import Count, Finite
+from remarg.quadrature.discrete import FIRST_COUNTS, Count, Finite
 from remarg.quadrature.laplace import Joint, normal_points
 from remarg.quadrature.rules import GaussHermite
 from remarg.quadrature.sobol import Sobol
@@ -28,7 +28,6 @@ from remarg.structure.grouping import Factor
 MOST_STATES = 2**16
 MOST_EFFECTS = 16  # per unit, unless the integrand is Gaussian
 _MOST_NODES = {1: 2**15, 2: 2**17}
-_FIRST_COUNTS = 32
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,7 @@ def _blocks(proved: Proved) -> list[_Block]:
                 slots.append(
                     Slot(f"{what} {name}", 0, None, rows, shape, units, None if same else index)
                 )
-                states += [int(bounds.get(name) or _FIRST_COUNTS)] * (rows[1] - rows[0])
+                states += [int(bounds.get(name) or FIRST_COUNTS)] * (rows[1] - rows[0])
             if slots:
                 blocks.append(_Block(factor, kind, tuple(slots), tuple(sources), tuple(states)))
     return blocks

@@ -7,8 +7,15 @@ from typing import Any
 import numpy as np
 
 from remarg.errors import StructureError
+from remarg.model.call import unknown_site
 from remarg.model.recorder import Site
-from remarg.model.tracing import unknown_site
+
+
+def _vector(labels: Any) -> np.ndarray:
+    """Return a copy of some labels as an array, in which a tuple is one label."""
+    if isinstance(labels, list | tuple) and any(isinstance(label, tuple) for label in labels):
+        return np.fromiter(labels, object)
+    return np.array(labels)
 
 
 class Naming:
@@ -23,7 +30,7 @@ class Naming:
         for argument, given in (("coords", coords), ("dims", dims)):
             if not isinstance(given, Mapping | None):
                 raise StructureError(f"`{argument}` must be a dict, not {type(given).__name__}.")
-        self.coords = {dim: np.asarray(labels) for dim, labels in (coords or {}).items()}
+        self.coords = {dim: _vector(labels) for dim, labels in (coords or {}).items()}
         self.dims = {
             name: [site.plates.get(axis) for axis in range(len(site.shape))]
             for name, site in sites.items()
@@ -49,6 +56,13 @@ class Naming:
                 f"`coords` has {self.coords[dim].size} labels for {dim!r}, but {owner} has {size} "
                 "entries along it. Give one label for each."
             )
+
+    def saved(self, name: str) -> str:
+        """Return the name of a site or a dimension in arviz, where "/" would separate groups."""
+        other = name.replace("/", ".")
+        while other != name and (other in self.dims or other in self.coords):
+            other += "_"
+        return other
 
     def labels(self, name: str, axis: int) -> np.ndarray:
         """Return the labels along one axis of a site; by default, the positions."""

@@ -1,10 +1,8 @@
 """A model on its data, with the factorisation proved and every term given to a subject."""
 
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -12,9 +10,9 @@ from remarg.model import checks
 from remarg.model.naming import Naming
 from remarg.model.tracing import Traced
 from remarg.program.graph import Var
-from remarg.structure import faults
-from remarg.structure.bystanders import nominal_owners
-from remarg.structure.grouping import Grouping, follow, group
+from remarg.structure import faults, indices
+from remarg.structure.bystanders import along, by_line, imputes, nominal_owners
+from remarg.structure.grouping import Grouping, follow, group, renumbered
 from remarg.structure.units import Claim, Proof, Term, Units
 
 
@@ -30,6 +28,10 @@ class Proved:
     ----------
     owners
         For each term, the subject of each element, or -1.
+    fillers
+        For a deterministic site, the elements that come from masked gaps and so mean nothing.
+    by_row
+        The site and the axis whose rows are the subjects, if the effects only fill some gaps.
     """
 
     traced: Traced
@@ -37,6 +39,8 @@ class Proved:
     terms: Sequence[Term]
     grouping: Grouping
     owners: Sequence[np.ndarray]
+    fillers: Mapping[str, np.ndarray] = field(default_factory=dict)
+    by_row: tuple[str, int] | None = None
 
     @property
     def inputs(self) -> dict[str, Var]:
@@ -51,7 +55,9 @@ class Proved:
 
 def _sums(traced: Traced, targets: Collection[str]) -> list[tuple[str, str, Var]]:
     effects = traced.named("effect")
-    dependent = [name for name in traced.named("parameter") if traced.varies("prior", name)]
+    dependent = [
+        name for name in traced.named("parameter", "fixed") if traced.varies("prior", name)
+    ]
     sums = {
         "data": traced.select("data", traced.sites) | traced.select("prior", dependent),
         "prior": traced.select("prior", effects),
@@ -83,11 +89,31 @@ def _claims(traced: Traced, naming: Naming) -> dict[str, Claim]:
     }
 
 
-def _attempt(traced: Traced, naming: Naming, targets: Collection[str]) -> Proof:
-    sums = _sums(traced, targets)
-    checked = {name: var for name, role, var in sums if role in ("data", "prior", "target")}
-    faults.repair(traced.graph, checked)
-    return Proof(traced.graph, _claims(traced, naming), sums)
+def _densities(traced: Traced, targets: Collection[str]) -> list[tuple[str, Var]]:
+    """Return by site the arrays that no fault in the data may reach."""
+    found = [traced.select(what, traced.sites) for what in ("data", "prior")]
+    return [pair for some in (*found, traced.select("value", targets)) for pair in some.items()]
+
+
+def _attempt(
+    traced: Traced, naming: Naming, targets: Collection[str]
+) -> tuple[Proof, dict[str, np.ndarray]]:
+    densities, derived = (
+        _densities(traced, targets),
+        traced.select("value", traced.named("deterministic")),
+    )
+    fillers = faults.repair(traced.graph, densities, derived)
+    indices.trust(traced.graph, [var for _, var in densities])
+    return Proof(traced.graph, _claims(traced, naming), _sums(traced, targets)), fillers
+
+
+def _check_indices(traced: Traced, targets: Collection[str]) -> dict[str, np.ndarray]:
+    codes, last = traced.select("code", traced.named("effect")), {}
+    for name, var in codes.items():
+        if (states := traced.known("states", name)) is not None:
+            last[var] = int(states) - 1
+    derived = traced.select("value", traced.named("deterministic"))
+    return indices.check(traced.graph, _densities(traced, targets), derived, last)
 
 
 def _is_indexed(traced: Traced, name: str) -> bool:
@@ -95,57 +121,113 @@ def _is_indexed(traced: Traced, name: str) -> bool:
     return any(op.name == "gather" and op.inputs[0] == value for op in traced.graph.ops)
 
 
-def _owners(
-    traced: Traced, units: Mapping[str, Units], terms: Sequence[Term], grouping: Grouping
+def written_owners(
+    traced: Traced, units: Mapping[str, Units], grouping: Grouping, terms: Sequence[Var]
 ) -> list[np.ndarray]:
-    graph, owners, gapped = traced.graph, [], {}
+    """Return the subject whose effects each element is written with, even if they are masked."""
+    graph = traced.graph
+    subjects = {
+        var: units[name].spread(factor.subject[index].astype(np.int32), graph.shapes[var])
+        for factor in grouping.factors
+        for name, index in factor.sites.items()
+        for var in traced.sources(name)
+    }
+    return nominal_owners(graph, subjects, terms) if terms else []
+
+
+def _reached_owners(traced: Traced, terms: Sequence[Term], grouping: Grouping) -> list[np.ndarray]:
+    """Return the subject whose effects reach each element of each term, or -1."""
+    owners = []
     for number, term in enumerate(terms):
-        owner = np.broadcast_to(np.int32(-1), graph.shapes[term.var])
+        owner = np.broadcast_to(np.int32(-1), traced.graph.shapes[term.var])
         for factor in grouping.factors if grouping.crossed else grouping.factors[:1]:
             if (unit := factor.owners[number]) is not None:
                 owner = (
                     np.maximum(owner, follow(unit, factor.subject)) if grouping.crossed else unit
                 )
         owners.append(owner)
-        if term.role == "data" and term.units and (traced.counted(term) & (owner < 0)).any():
-            gapped[number] = term.var
-    if gapped:
-        subjects = {
-            var: units[name].spread(factor.subject[index].astype(np.int32), graph.shapes[var])
-            for factor in grouping.factors
-            for name, index in factor.sites.items()
-            for var in traced.sources(name)
-        }
-        nominal = nominal_owners(graph, subjects, list(gapped.values()))
-        for number, owner in zip(gapped, nominal, strict=True):
-            owners[number] = np.where(owners[number] < 0, owner, owners[number])
     return owners
 
 
-def prove(traced: Traced, naming: Naming, targets: Collection[str] = ()) -> Proved:
+def _imputed_axis(traced: Traced, term: Term, owner: np.ndarray, count: int) -> int | None:
+    """Return the axis of a term's rows, if each subject is one row with a gap that it fills."""
+    for axis, size in enumerate(owner.shape):
+        lines = by_line(owner, axis) if size > count else None
+        if lines is not None and np.array_equal(np.sort(lines[lines >= 0]), np.arange(count)):
+            return axis if imputes(traced.graph, term.var) else None
+    return None
+
+
+def _with_owners(
+    traced: Traced,
+    units: Mapping[str, Units],
+    terms: Sequence[Term],
+    grouping: Grouping,
+    declared: Collection[str],
+) -> tuple[Grouping, list[np.ndarray], tuple[str, int] | None]:
+    """Give a subject to the rows that no effect reaches, in the sites where some do."""
+    owners = _reached_owners(traced, terms, grouping)
+    gapped = [
+        i
+        for i, term in enumerate(terms)
+        if term.role == "data" and term.units and (traced.counted(term) & (owners[i] < 0)).any()
+    ]
+    count = grouping.subjects
+    axes = {
+        i: _imputed_axis(traced, terms[i], owners[i], count) for i in gapped if not grouping.crossed
+    }
+    lines = {i: by_line(owners[i], axis) for i, axis in axes.items() if axis is not None}
+    by_row = None
+    if lines:  # a row with nothing to impute is a subject like the others
+        first, *_ = lines
+        pattern = lines[first]
+        assert pattern is not None
+        table = np.argsort(pattern)[len(pattern) - count :].astype(np.int32)
+        grouping, by_row = (
+            renumbered(grouping, table, len(pattern)),
+            (terms[first].site, axes[first] or 0),
+        )
+        owners = _reached_owners(traced, terms, grouping)
+        for i in [i for i in lines if np.array_equal(lines[i], pattern)]:  # type: ignore[arg-type]
+            rows = along(np.arange(len(pattern), dtype=np.int32), axes[i] or 0, owners[i].ndim)
+            owners[i] = np.where(traced.counted(terms[i]), rows, -1)
+            gapped.remove(i)
+    gapped = [i for i in gapped if terms[i].site not in declared]
+    written = written_owners(traced, units, grouping, [terms[i].var for i in gapped])
+    for i, owner in zip(gapped, written, strict=True):
+        owners[i] = np.where(owners[i] < 0, owner, owners[i])
+    return grouping, owners, by_row
+
+
+def prove(
+    traced: Traced, naming: Naming, targets: Collection[str] = (), declared: Collection[str] = ()
+) -> Proved:
     """Find the subjects, or raise `StructureError`.
 
     Parameters
     ----------
     targets
         Deterministic sites to be averaged, which must also keep to one subject per element.
+    declared
+        The sites whose rows have subjects from the user.
     """
     checks.check_sites(traced)
+    spoilt = _check_indices(traced, targets)
     indexed = {name for name in traced.named("effect") if _is_indexed(traced, name)}
-    proof: Any = None
-    # A bad index or a coupling may turn out to be multiplied by a known zero.
-    with suppress(faults.BadIndex):
-        proof = _attempt(traced, naming, targets)
-    if proof is None or not proof.is_settled():
+    proof, fillers = _attempt(traced, naming, targets)
+    if not proof.is_settled():  # a coupling may turn out to be multiplied by a known zero
         traced = traced.sparse()
-        proof = _attempt(traced, naming, targets)
+        proof, fillers = _attempt(traced, naming, targets)
+    fillers |= {name: where | fillers.get(name, False) for name, where in spoilt.items()}
     units = {name: proof.units(name, flat=name not in indexed) for name in traced.named("effect")}
     terms = proof.terms(units)
-    checks.check_vectorised(units, terms)
+    checks.check_vectorised(traced, units, terms)
 
     def label(name: str, unit: int) -> str:
         axes = units[name].axes
         return str(naming.labels(name, axes[0])[unit] if len(axes) == 1 else unit)
 
-    grouping = group(units, terms, label)
-    return Proved(traced, units, terms, grouping, _owners(traced, units, terms, grouping))
+    grouping, owners, by_row = _with_owners(
+        traced, units, terms, group(units, terms, label), declared
+    )
+    return Proved(traced, units, terms, grouping, owners, fillers, by_row)

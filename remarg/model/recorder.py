@@ -1,7 +1,7 @@
 """The handler that runs a model on symbolic values and notes what each site computes."""
 
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+from numpyro import handlers
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import biject_to
 from numpyro.primitives import Messenger
@@ -17,12 +18,15 @@ from remarg.distributions.event_time import EventTime
 from remarg.errors import StructureError
 from remarg.model import arguments
 from remarg.model.charts import chart
+from remarg.model.columns import Column, bare
+from remarg.model.origins import Origin, origin
 from remarg.model.wrappers import integer_bounds, mask_of, scalar_support, unwrap
 from remarg.program.build import mark
 
 Message = dict[str, Any]
 _ARRAYS = (jax.Array, np.ndarray, np.number, int, float)
-_LABELS = (dist.BernoulliProbs, dist.BernoulliLogits, dist.CategoricalProbs, dist.CategoricalLogits)
+_INDEXED = (dist.CategoricalProbs, dist.CategoricalLogits)  # OrderedLogistic is one of these
+_LABELS = (dist.BernoulliProbs, dist.BernoulliLogits, *_INDEXED)
 
 
 @dataclass(frozen=True)
@@ -32,14 +36,21 @@ class Site:
     Attributes
     ----------
     kind
-        "parameter", "effect", "observed", "factor", "deterministic", or "param" for the
-        non-random ``numpyro.param``.
+        "parameter", "effect", "observed", "factor", "deterministic", "param" for the non-random
+        ``numpyro.param``, or "fixed" for a latent site that a handler gives a value.
     plates
         The plate on each axis that has one.
     batch, free
         How many leading axes are batch axes, and how many are independent under the site's law.
     support
-        "real", "bounded", "correlation", "discrete", or "label" for a class.
+        "real", "bounded", "correlation" for the Cholesky factor of a correlation matrix,
+        "discrete", or "label" for a class.
+    conditioned
+        Whether a handler gave an observed site its value.
+    auxiliary
+        Whether `reparam` made the site.
+    line
+        Where the model declares it.
     """
 
     name: str
@@ -50,6 +61,9 @@ class Site:
     free: int = 0
     support: str = "real"
     family: str = ""
+    conditioned: bool = False
+    auxiliary: bool = False
+    line: tuple[str, int] | None = None
 
     @property
     def is_discrete(self) -> bool:
@@ -68,18 +82,24 @@ class Choices:
         The sample site behind each named site that a reparameterisation made deterministic.
     scanned
         The stacked shape and support of each latent site inside a `scan`, once they are known.
+    completions
+        For each site that `obs_mask` splits, its observed and its latent part.
+    missing
+        The latent parts that nothing else uses: missing outcomes, which integrate to one.
     """
 
     effects: tuple[str, ...]
     literal: frozenset[str] = frozenset()
     aliases: Mapping[str, str] = field(default_factory=dict)
     scanned: Mapping[str, tuple[tuple[int, ...], Any]] | None = None
+    completions: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+    missing: frozenset[str] = frozenset()
 
 
 def _support_kind(fn: Any, support: Any) -> str:
     if support.is_discrete:
-        return "label" if isinstance(fn, (*_LABELS, dist.OrderedLogistic)) else "discrete"
-    if support is constraints.corr_cholesky:
+        return "label" if isinstance(fn, _LABELS) else "discrete"
+    if scalar_support(support) is constraints.corr_cholesky:
         return "correlation"
     return "real" if scalar_support(support) is constraints.real else "bounded"
 
@@ -93,6 +113,37 @@ def _scaled(msg: Message, values: Any) -> Any:
     return values if msg["scale"] is None else msg["scale"] * values
 
 
+def _listed(value: Any) -> list[Any]:
+    """Return what nested lists hold. An array holds nothing but itself."""
+    return jax.tree.leaves(value) if isinstance(value, list | tuple) else []
+
+
+def _numbers(msg: Message) -> Any:
+    """Return the value that a site was given as an array, and hand a list on as one."""
+    value = arguments.as_array(msg["value"])
+    if value.dtype.kind not in "bif":
+        raise StructureError(
+            f"The observations of site {msg['name']!r} are not numbers. Code them as integers "
+            "first, for instance with pandas.factorize."
+        )
+    if isinstance(msg["value"], list | tuple):
+        msg["value"] = value
+    return value
+
+
+def _stand_in(value: Any, mask: Any, support: Any) -> Any:
+    """Return a log density for the unused elements of a latent site, which have none.
+
+    A sampler would let them drift for ever. This one is standard normal when unconstrained.
+    """
+    if support.is_discrete or support.event_dim:
+        return jnp.zeros(())
+    transform = biject_to(support)
+    free = transform.inv(value)
+    density = dist.Normal().log_prob(free) - transform.log_abs_det_jacobian(free, value)
+    return jnp.where(jnp.expand_dims(mask, range(mask.ndim, value.ndim)), 0, density)
+
+
 class Recorder(Messenger):
     """Gives each latent site a marked placeholder, and hides every site from outer handlers.
 
@@ -100,6 +151,10 @@ class Recorder(Messenger):
     ----------
     arrays
         By (what, site): the traced arrays that later stages may want.
+    behind
+        For each site that `reparam` made deterministic, the latent sites that it made for it.
+    wanted_key
+        Whether the model asked for random numbers that no `seed` inside it supplies.
     """
 
     def __init__(self, choices: Choices, zero: Any) -> None:
@@ -108,6 +163,10 @@ class Recorder(Messenger):
         self.sites: dict[str, Site] = {}
         self.arrays: dict[tuple[str, str], Any] = {}
         self.scanned: dict[str, tuple[tuple[int, ...], Any]] | None = None
+        self.behind: dict[str, list[str]] = {}
+        self.wanted_key = False
+        self._origins: dict[str, Origin] = {}
+        self._substitutions: list[Any] = []  # those inside the model that act on the last scan
         known = choices.scanned or {}
         self._stacked = {name: self._parameter(name, *declared) for name, declared in known.items()}
 
@@ -126,6 +185,9 @@ class Recorder(Messenger):
             self.arrays["inverse", name] = transform.inv(value)
         self.arrays["valid", name] = support(value)
         return value
+
+    def _completes(self, name: str) -> bool:
+        return any(name == latent for _, latent in self.choices.completions.values())
 
     def _effect(self, msg: Message, shape: tuple[int, ...]) -> Any:
         name, fn = msg["name"], msg["fn"]
@@ -146,8 +208,10 @@ class Recorder(Messenger):
         prior, density = found.prior, base.log_prob(value)
         if mask is not None:
             self.arrays["mask", name] = mask
-            prior = jnp.where(jnp.all(mask), prior, found.facts.get("volume", 0.0))
-            density = jnp.where(jnp.all(mask), density, 0.0)
+            # Under a partial mask nothing may use the masked elements, so any density serves them.
+            if not self._completes(name):
+                prior = jnp.where(jnp.any(mask), prior, found.facts.get("volume", 0.0))
+            density = jnp.where(mask, density, 0.0)
         if msg["scale"] is not None:
             self.arrays["weight", name] = jnp.asarray(msg["scale"])
         with suppress(NotImplementedError):
@@ -166,11 +230,12 @@ class Recorder(Messenger):
                 "integral, and subsampling subjects is not supported. Remove it; for large data, "
                 "bind the subjects in parts."
             )
-        if kind == "prng_key" and msg["value"] is None:
-            msg["value"] = jax.random.key(0)
+        if kind == "prng_key":
+            self.wanted_key |= msg["kwargs"]["rng_key"] is None
         elif kind == "control_flow":
-            self.scanned = self.scanned or {}
-            msg["kwargs"]["substitute_stack"].append(("substitute", self._stacked))
+            self.scanned, stack = self.scanned or {}, msg["kwargs"]["substitute_stack"]
+            self._substitutions = [source for how, source in stack if how != "condition"]
+            stack.insert(0, ("substitute", self._stacked))
             if self.choices.scanned is None:
                 msg["kwargs"]["rng_key"] = jax.random.key(0)
         elif kind == "deterministic" and name in self.choices.aliases:
@@ -181,62 +246,104 @@ class Recorder(Messenger):
             self._sample(msg)
 
     def _param(self, msg: Message) -> None:
-        name, start = msg["name"], msg["args"][0]
-        # How a reparameterised effect is centred cannot change its integral.
-        if name.endswith("_centered"):
-            return
+        name = msg["name"]
         if name not in self.sites:
-            start = jnp.asarray(start(jax.random.key(0)) if callable(start) else start, float)
+            with handlers.seed(rng_seed=0) if not msg["args"] else nullcontext():
+                start = msg["fn"](*msg["args"], **msg["kwargs"])  # no argument: it is a function
+            if start is None:
+                return
+            if isinstance(start, Mapping) or not all(map(np.isscalar, _listed(start))):
+                raise StructureError(
+                    f"The numpyro.param {name!r} holds several arrays. Declare a param for each."
+                )
+            start = jnp.asarray(arguments.as_array(start), float)
             support = msg["kwargs"].get("constraint", constraints.real)
             self.arrays["value", name] = self._parameter(name, start.shape, support, start)
             self.sites[name] = Site(
-                name, "param", start.shape, support=_support_kind(None, support)
+                name,
+                "param",
+                start.shape,
+                support=_support_kind(None, support),
+                auxiliary=bool(origin(msg).replacing),
             )
         msg["value"] = self.arrays["value", name]
 
+    def _is_substituted(self, msg: Message) -> bool:
+        """Tell whether a handler inside the model has given a latent site its value."""
+        if "_control_flow_done" not in msg:
+            return msg["value"] is not None
+        return any(
+            source(msg | {"value": None}) is not None if callable(source) else msg["name"] in source
+            for source in self._substitutions
+        )
+
     def _sample(self, msg: Message) -> None:
-        name, fn, stacked = msg["name"], msg["fn"], "_control_flow_done" in msg
-        if any(map(arguments.is_narrow, jax.tree.leaves(fn))):
-            fn = msg["fn"] = jax.tree.map(arguments.widen, fn)
+        name, fn = msg["name"], msg["fn"]
+        if name in self.sites:
+            raise StructureError(f"Two sites are named {name!r}. Give each a name of its own.")
+        if any(arguments.is_narrow(a) or isinstance(a, Column) for a in jax.tree.leaves(fn)):
+            fn = msg["fn"] = jax.tree.map(lambda a: arguments.widen(bare(a)), fn)
         base = unwrap(fn)
+        made = self._origins[name] = origin(msg)
         shape = (*msg["kwargs"].get("sample_shape", ()), *fn.shape())
-        if msg["is_observed"] or (msg["value"] is not None and not stacked):
+        if msg["is_observed"]:
             kind = "factor" if isinstance(base, dist.Unit) else "observed"
             shape = self._observation(msg, kind)
+        elif self._is_substituted(msg):
+            kind, value = "fixed", _numbers(msg)
+            shape = jnp.broadcast_shapes(value.shape, fn.shape())
+            self.arrays["value", name] = value
+            self.arrays["prior", name] = _scaled(msg, fn.log_prob(value + self._zero.astype(int)))
         elif name in self.choices.effects:
-            kind, msg["value"] = "effect", self._effect(msg, shape)
+            kind = "effect"
+            self.arrays["value", name] = msg["value"] = self._effect(msg, shape)
         else:
-            kind = "parameter"
-            if stacked and self.scanned is not None:
-                shape = jnp.shape(msg["value"])
-                self.scanned[name] = (shape, fn.support)
-            msg["value"] = self._stacked.get(name, msg["value"])
-            if not stacked:
-                msg["value"] = self._parameter(name, shape, fn.support)
-            self.arrays["prior", name] = _scaled(msg, fn.log_prob(msg["value"]))
-            if name.endswith("_unobserved"):
-                given = mark(self._blank((), bool), f"given {name}")
-                self.arrays["prior", name] = jnp.where(given, self.arrays["prior", name], 0)
+            kind, shape = "parameter", self._latent(msg, shape)
         batch, free = (len(shape) - max(d.event_dim, d.support.event_dim) for d in (fn, base))
-        support, family = _support_kind(base, base.support), type(base).__name__
         self.sites[name] = Site(
-            name, kind, tuple(map(int, shape)), _plates(msg, batch), batch, free, support, family
+            name,
+            kind,
+            tuple(map(int, shape)),
+            _plates(msg, batch),
+            batch,
+            free,
+            _support_kind(base, base.support),
+            type(base).__name__,
+            made.conditioned,
+            bool(made.replacing),
+            made.line,
         )
-        self.arrays["value", name] = msg["value"]
+
+    def _latent(self, msg: Message, shape: tuple[int, ...]) -> tuple[int, ...]:
+        name, fn = msg["name"], msg["fn"]
+        if "_control_flow_done" in msg and self.scanned is not None:
+            shape = jnp.shape(msg["value"])
+            self.scanned[name] = (shape, fn.support)
+            msg["value"] = self._stacked.get(name, msg["value"])
+        else:
+            msg["value"] = self._parameter(name, shape, fn.support)
+        value, mask = msg["value"], mask_of(fn)
+        prior = _scaled(msg, fn.log_prob(value))
+        if mask is not None:
+            self.arrays["mask", name] = mask
+        if name in self.choices.missing:
+            prior = jnp.where(mark(self._blank((), bool), f"given {name}"), prior, 0)
+        elif self._completes(name):
+            self.arrays["stand-in", name] = _stand_in(value, mask, scalar_support(fn.support))
+        self.arrays["value", name], self.arrays["prior", name] = value, prior
+        return shape
 
     def _observation(self, msg: Message, kind: str) -> tuple[int, ...]:
         name, fn = msg["name"], msg["fn"]
-        base, value = unwrap(fn), arguments.as_array(msg["value"])
-        if value.dtype.kind not in "bif":
-            raise StructureError(
-                f"The observations of site {name!r} are not numbers. Code them as integers first, "
-                "for instance with pandas.factorize."
-            )
-        if not hasattr(msg["value"], "dtype") or hasattr(msg["value"], "to_numpy"):
-            msg["value"] = value
+        base, value = unwrap(fn), _numbers(msg)
+        self.arrays["value", name] = value
         # Adding the traced zero keeps numpyro from judging the values before the mask is applied.
-        value = value + self._zero.astype(int)
-        self.arrays["data", name] = _scaled(msg, fn.log_prob(value))
+        value = counted = value + self._zero.astype(int)
+        if value.dtype.kind == "f" and isinstance(base, _INDEXED):  # labels with gaps are reals
+            counted = jnp.nan_to_num(value).astype(int)
+        self.arrays["data", name] = _scaled(msg, fn.log_prob(counted))
+        if msg["scale"] is not None:
+            self.arrays["weight", name] = jnp.asarray(msg["scale"])
         if (mask := mask_of(fn)) is not None:
             self.arrays["mask", name] = mask
         if kind == "observed":
@@ -251,9 +358,19 @@ class Recorder(Messenger):
         return jnp.broadcast_shapes(value.shape, fn.shape())
 
     def postprocess_message(self, msg: Message) -> None:
-        if msg["type"] == "deterministic" and isinstance(msg["value"], _ARRAYS):
-            name, shape = msg["name"], jnp.shape(msg["value"])
+        if msg["type"] != "deterministic":
+            return
+        name, value = msg["name"], bare(msg["value"])
+        self.behind[name] = [
+            site
+            for site, made in self._origins.items()
+            if any(other is msg for other in made.replacing)
+            and self.sites[site].kind in ("effect", "parameter")
+        ]
+        value = arguments.numbers_in(value) if arguments.is_column(value) else value
+        if isinstance(value, _ARRAYS):
+            shape = jnp.shape(value)
             frames = msg["cond_indep_stack"]
             fits = all(len(shape) >= -f.dim and shape[f.dim] == f.size for f in frames)
             self.sites[name] = Site(name, "deterministic", shape, _plates(msg, len(shape) * fits))
-            self.arrays["value", name] = msg["value"]
+            self.arrays["value", name] = value

@@ -1,6 +1,5 @@
-"""Who the subjects are: their number, labels and weights, and which terms are theirs."""
+"""Who the subjects are: their number, labels and weights."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -10,10 +9,8 @@ import numpy as np
 from remarg.errors import StructureError
 from remarg.model.arguments import as_array
 from remarg.model.naming import Naming
-from remarg.model.tracing import Traced, unknown_site
+from remarg.model.proved import Proved
 from remarg.program.pytree import is_traced
-from remarg.structure.grouping import Grouping
-from remarg.structure.units import Units
 
 
 @dataclass(frozen=True)
@@ -22,12 +19,15 @@ class Subjects:
 
     Attributes
     ----------
+    present
+        Which have an observation.
     counts, weights
         As the user gave them, or None.
     """
 
     dim: str
     labels: np.ndarray
+    present: np.ndarray
     counts: Any = None
     weights: Any = None
 
@@ -44,8 +44,8 @@ class Subjects:
 
     @property
     def people(self) -> int:
-        """The number of subjects in the expanded data."""
-        return len(self) if self.counts is None else int(np.sum(self.counts))
+        """The number of subjects in the expanded data who have an observation."""
+        return int(np.sum(self.present * (1 if self.counts is None else self.counts)))
 
     def describe(self, which: np.ndarray) -> str:
         """Name the first few of the flagged subjects."""
@@ -54,12 +54,14 @@ class Subjects:
         return f"subject{'s' * (len(labels) > 1)} {', '.join(map(str, labels[:5]))}{more}"
 
 
-def identify(
-    units: Mapping[str, Units], grouping: Grouping, naming: Naming, count: int
-) -> tuple[str, np.ndarray]:
+def identify(proved: Proved, naming: Naming, count: int) -> tuple[str, np.ndarray]:
     """Return the subject dimension's name and labels, and give that name to the effects' axes."""
+    units, grouping = proved.units, proved.grouping
     dim, labels = "block" if grouping.crossed else "subject", np.arange(count)
-    if grouping.factors and not grouping.crossed:
+    if proved.by_row is not None:
+        site, axis = proved.by_row
+        dim = next(filter(None, naming.dims[site][axis : axis + 1]), dim)
+    elif grouping.factors and not grouping.crossed:
         sites = grouping.factors[0].sites
         whole = [name for name, index in sites.items() if np.array_equal(index, labels)]
         shaped = [name for name in whole if not units[name].flat]
@@ -97,43 +99,3 @@ def per_subject(argument: str, values: Any, count: int) -> Any:
             f"{bad.argmax()} is {values[bad.argmax()]}."
         )
     return values
-
-
-def declared_owners(
-    traced: Traced, given: Mapping[str, Any] | None, count: int
-) -> tuple[dict[str, np.ndarray], int]:
-    """Return the subject of each row of the sites in `subjects`, and the number of subjects.
-
-    Without effects or `subjects`, each row is a subject.
-    """
-    observed = traced.named("observed", "factor")
-    shapes = {name: traced.graph.shapes[traced.vars["data", name]] for name in observed}
-    if not given and not count:
-        rows = {name: shape[0] for name, shape in shapes.items() if shape}
-        longest = max(rows.values(), default=0)
-        given = {name: np.arange(size) for name, size in rows.items() if size == longest}
-        given = given or dict.fromkeys(observed, 0)
-    if not isinstance(given, Mapping | None):
-        raise StructureError(
-            "`subjects` must be a dict from observed sites to their rows' subjects."
-        )
-    owners = {}
-    for name, index in (given or {}).items():
-        if name not in shapes:
-            raise StructureError(f"In `subjects`: {unknown_site(name, shapes, 'observed site')}")
-        index, shape = np.asarray(as_array(index)), shapes[name]
-        limit = count or np.inf
-        if index.dtype.kind not in "iu" or index.min() < 0 or index.max() >= limit:
-            raise StructureError(
-                f"`subjects[{name!r}]` must hold integer codes from 0 to one less than the number "
-                "of subjects. pandas.factorize makes them from any ids."
-            )
-        if index.shape != shape[: index.ndim]:
-            raise StructureError(
-                f"`subjects[{name!r}]` has shape {index.shape}, but the site's rows have shape "
-                f"{shape}."
-            )
-        owners[name] = np.broadcast_to(
-            index.reshape(index.shape + (1,) * (len(shape) - index.ndim)), shape
-        )
-    return owners, count or 1 + max((int(index.max()) for index in owners.values()), default=0)

@@ -1,10 +1,8 @@
 """Trace a model, with its data concrete, into a graph of every site's arrays."""
 
-import difflib
-import inspect
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 import jax
@@ -12,66 +10,20 @@ import numpy as np
 
 from remarg.errors import RemargError, StructureError
 from remarg.model import arguments
+from remarg.model.call import ONE_AT_A_TIME, Call, unknown_site
 from remarg.model.recorder import Choices, Recorder, Site
 from remarg.program.build import Builder
+from remarg.program.function import extract
 from remarg.program.graph import Graph, Var
 from remarg.program.steered import require_float64
 from remarg.structure.units import Term
 
-_REPARAMETERISED = ("_decentered", "_base", "_normal", "_unwrapped")
 _ON_TRACERS = (
     jax.errors.ConcretizationTypeError,
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
     jax.errors.NonConcreteBooleanIndexError,
 )
-_NEEDS_VALUES = (*_ON_TRACERS, TypeError)
-
-
-@dataclass(frozen=True)
-class Call:
-    """A model and the arguments to run it on."""
-
-    model: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: Mapping[str, Any]
-    eager: bool = False  # whether the model reads the values of `jnp` results
-    matrices: bool = False  # whether it computes with a table as a whole, as in `X @ beta`
-
-    def __call__(self) -> Any:
-        given = (self.args, dict(self.kwargs))
-        args, kwargs = arguments.plain(given, matrices=True) if self.matrices else given
-        with jax.ensure_compile_time_eval() if self.eager else nullcontext():
-            return self.model(*args, **kwargs)
-
-    def changed(self, changes: Mapping[str, Any] | None) -> "Call":
-        """Replace some arguments by name. A number stands for a whole column of it."""
-        if changes is None:
-            return self
-        if not isinstance(changes, Mapping):
-            raise StructureError("Give the model's new arguments as a dict, by name.")
-        signature = inspect.signature(self.model)
-        positional = dict(zip(signature.parameters, self.args, strict=False))
-        args, kwargs = list(self.args), dict(self.kwargs)
-        open_ended = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
-        for name, value in arguments.plain(dict(changes)).items():
-            if name not in signature.parameters and not open_ended:
-                raise unknown_site(name, signature.parameters, "argument")
-            old: Any = positional.get(name, kwargs.get(name))
-            if np.isscalar(value) and getattr(old, "shape", None):
-                value = np.full(np.shape(old), value)
-            elif self.matrices and arguments.is_table(old) and arguments.is_table(value):
-                if missing := [column for column in old.columns if column not in value.columns]:
-                    raise StructureError(f"The new table {name!r} lacks the columns {missing}.")
-                value = value[list(old.columns)]
-            if name in positional:
-                args[list(positional).index(name)] = value
-            else:
-                kwargs[name] = value
-        return replace(self, args=tuple(args), kwargs=kwargs)
-
-    def on(self, function: Callable[..., Any]) -> "Call":
-        return replace(self, model=function)
 
 
 @dataclass(frozen=True)
@@ -108,7 +60,57 @@ class Traced:
     def counted(self, term: Term) -> np.ndarray:
         """Return which of a term's elements are not known to be masked."""
         mask, shape = self.known("mask", term.site), self.graph.shapes[term.var]
-        return mask if mask is not None and mask.shape == shape else np.ones(shape, bool)
+        if mask is None and self.sites[term.site].kind == "factor":
+            return ~self.graph.known_zeros(term.var)
+        fits = mask is not None and mask.ndim <= len(shape)
+        if (
+            mask is not None
+            and fits
+            and all(n in (1, m) for n, m in zip(mask.shape[::-1], shape[::-1], strict=False))
+        ):
+            return np.broadcast_to(mask, shape)
+        return np.ones(shape, bool)
+
+    def masked(self, name: str) -> np.ndarray:
+        """Return which elements of a site's value are known to be masked."""
+        site, mask = self.sites[name], self.known("mask", name)
+        rows = np.broadcast_to(False if mask is None else ~mask, site.shape[: site.free])
+        return np.broadcast_to(
+            np.expand_dims(rows, tuple(range(site.free, len(site.shape)))), site.shape
+        )
+
+    def is_leaf(self, name: str) -> bool:
+        """Tell whether no other site's density uses a latent site."""
+        reached = self.graph.reached([self.vars["value", name]])
+        densities = [key for key in self.vars if key[0] in ("data", "prior") and key[1] != name]
+        return not any(self.vars[key] in reached for key in densities)
+
+    def somewhere(
+        self,
+        outputs: Mapping[Any, Var],
+        alike: bool = False,
+        given: Mapping[Any, Any] | None = None,
+    ) -> dict[Any, np.ndarray]:
+        """Evaluate arrays at a point where no parameter or effect is special, as 0 would be.
+
+        Parameters
+        ----------
+        alike
+            Whether all elements of an effect have one value, so that their order does not matter.
+        given
+            Other values for some of the marks, by (what, site).
+        """
+        point = {}
+        for (what, name), var in self.vars.items():
+            places = sum(np.indices(self.graph.shapes[var], sparse=True), np.zeros((), int))
+            places = places * (what == "free" or not alike)
+            if what in ("free", "real"):
+                point[what, name] = 0.3 + np.cos(places + sum(name.encode())) / 5
+            elif what == "code":
+                point[what, name] = 1 - places % 2
+        point |= given or {}
+        function = extract(self.graph, {key: self.vars[key] for key in point}, outputs)
+        return function.on_host(point)
 
     def sparse(self) -> "Traced":
         """Return the same model with the known zeros in its products cut out."""
@@ -124,44 +126,54 @@ def _build(jaxpr: Any, keys: Iterable[tuple[str, str]], sparse: bool) -> tuple[G
     return builder.graph, variables
 
 
-def _record(call: Call, choices: Choices) -> tuple[Call, Any, Recorder]:
-    recorders = []
-
+def _record(call: Call, choices: Choices, recorders: list[Recorder]) -> Any:
     def run(zero: Any) -> list[Any]:
         recorders.append(Recorder(choices, zero))
-        with recorders[0]:
+        with ONE_AT_A_TIME, recorders[-1]:
             call()
-        return list(recorders[0].arrays.values())
+        return list(recorders[-1].arrays.values())
 
-    return call, jax.make_jaxpr(run)(np.zeros(())), recorders[0]
+    return jax.make_jaxpr(run)(np.zeros(()))
 
 
-def _attempt(given: Call, choices: Choices) -> tuple[Call, Any, Recorder]:
-    """Trace on plain arrays; a model may instead need its columns, or jnp results, as they are."""
-    args, kwargs = arguments.plain((given.args, dict(given.kwargs)))
-    call = Call(given.model, args, kwargs, matrices=given.matrices)
-    try:
-        return _record(call, choices)
-    except _NEEDS_VALUES:
-        return _record(replace(call, eager=True), choices)
-    except AttributeError:
-        return _record(replace(given, eager=True), choices)
+def _forms(call: Call) -> list[Call]:
+    """Return the ways to run a model, from numpyro's own to those that help it the most."""
+    leaves = jax.tree.leaves((call.args, dict(call.kwargs)))
+    has_table = any(map(arguments.is_table, leaves))
+    helped = [(False, False)] + [(True, False)] * any(map(arguments.is_column, leaves))
+    forms = [
+        replace(call, eager=eager, columns=columns, tables=tables)
+        for eager, (columns, tables) in product((False, True), helped + [(True, True)] * has_table)
+    ]
+    # A call that has run before is tried first as it ran then.
+    return sorted(
+        forms,
+        key=lambda f: (f.eager, f.columns, f.tables) != (call.eager, call.columns, call.tables),
+    )
 
 
 def _run(given: Call, choices: Choices) -> tuple[Call, Any, Recorder]:
-    """Trace with the tables as they are or else as matrices, or say why neither runs."""
-    data, errors = (given.args, dict(given.kwargs)), []
-    has_table = any(map(arguments.is_table, jax.tree.leaves(data)))
-    for matrices in (False, True)[: 1 + has_table]:
+    """Trace the first form of a call that runs, or say why none does."""
+    errors = []
+    recorders: list[Recorder] = []
+    for call in _forms(given):
         try:
-            return _attempt(replace(given, matrices=matrices), choices)
+            return call, _record(call, choices, recorders), recorders[-1]
         except RemargError:
             raise
         except Exception as error:
             errors.append(error)
-    if arguments.has_empty(data):
+    if arguments.has_empty((given.args, dict(given.kwargs))):
         raise StructureError("The data are empty: an argument has no rows.") from errors[0]
-    raise StructureError(f"The model does not run on these data: {_why(errors[0])}") from errors[0]
+    if recorders[-1].wanted_key:
+        raise StructureError(
+            "The model draws random numbers of its own, by numpyro.prng_key or at a latent site "
+            "under `block`, so its density is not a function of its sites. Leave that site "
+            "visible, or fix it with `substitute` or `seed` inside the `block`."
+        ) from errors[-1]
+    raise StructureError(f"The model does not run on these data: {_why(errors[-1])}") from errors[
+        -1
+    ]
 
 
 def _why(error: Exception) -> str:
@@ -173,19 +185,31 @@ def _why(error: Exception) -> str:
     )
 
 
-def unknown_site(name: str, known: Iterable[str], role: str = "site") -> StructureError:
-    """Describe a name that is not in the model, with the nearest that is."""
-    known = list(known)
-    near = difflib.get_close_matches(str(name), known, 1, 0.5)
-    advice = f"Did you mean {near[0]!r}? " if near else ""
-    return StructureError(f"The model has no {role} {name!r}. {advice}Its {role}s are {known}.")
+def _completions(traced: Traced) -> dict[str, tuple[str, str]]:
+    """Find what `obs_mask` makes: a site that takes each element from one of the two before it."""
+    found, names = {}, list(traced.sites)
+    for seen, latent, whole in zip(names, names[1:], names[2:], strict=False):
+        kinds = [traced.sites[name].kind for name in (seen, latent, whole)]
+        if kinds not in (["observed", kind, "deterministic"] for kind in ("parameter", "effect")):
+            continue
+        shapes = {traced.sites[name].shape for name in (seen, latent, whole)}
+        if ("mask", latent) not in traced.vars or len(shapes) > 1:
+            continue
+        wanted = traced.select("value", (seen, latent, whole))
+        if not traced.graph.reached(traced.graph.foreign).isdisjoint(wanted.values()):
+            found[whole] = (seen, latent)  # the data are traced, so only the form can be judged
+            continue
+        values = traced.somewhere(wanted)
+        taken = [(values[whole] == values[part]) | traced.masked(part) for part in (seen, latent)]
+        if np.all(taken[0] & taken[1] | np.isnan(values[whole])):
+            found[whole] = (seen, latent)
+    return found
 
 
-def _behind(traced: Traced, name: str) -> str:
-    """Return the sample site that a reparameterisation put behind a named one."""
-    for suffix in _REPARAMETERISED:
-        if name + suffix in traced.named("parameter", "effect"):
-            return name + suffix
+def _source_of(traced: Traced, name: str, made: list[str]) -> str:
+    """Return the sample site behind a deterministic one, if `reparam` or `obs_mask` made it."""
+    if len(made) == 1:
+        return made[0]
     target = traced.vars["value", name]
     latent = traced.select("value", traced.named("parameter", "effect"))
     sources = [site for site, var in latent.items() if target in traced.graph.reached([var])]
@@ -196,28 +220,34 @@ def _behind(traced: Traced, name: str) -> str:
     )
 
 
-def _learn(traced: Traced) -> Choices:
+def _learn(traced: Traced, behind: Mapping[str, list[str]]) -> Choices:
     """Check the named effects, and return the choices that this run shows to be right."""
     choices, graph = traced.choices, traced.graph
-    aliases = dict(choices.aliases)
+    aliases, completions = dict(choices.aliases), _completions(traced)
     for name in choices.effects:
         site = traced.sites.get(name)
         if site is None:
             raise unknown_site(name, traced.sites)
         if site.kind == "deterministic":
-            aliases[name] = _behind(traced, name)
+            made = [completions[name][1]] if name in completions else behind[name]
+            aliases[name] = _source_of(traced, name, made)
         elif site.kind != "effect":
-            what = "a numpyro.param" if site.kind == "param" else "observed"
+            what = {"param": "a numpyro.param", "fixed": "fixed by a handler"}
             raise StructureError(
-                f"Site {name!r} is {what}, so it cannot be integrated out. Name a latent sample "
-                f"site: {traced.named('parameter', 'effect')}."
+                f"Site {name!r} is {what.get(site.kind, 'observed')}, so it cannot be integrated "
+                f"out. Name a latent sample site: {traced.named('parameter', 'effect')}."
             )
     effects = tuple(dict.fromkeys(aliases.get(name, name) for name in choices.effects))
     # Standardising by a scale that is itself integrated would bend the integrand into a ridge.
     moving = graph.reached(traced.select("real", effects).values())
     literal = {name for name, var in traced.select("scale", effects).items() if var in moving}
-    literal.update(n for n in traced.select("mask", effects) if not np.all(traced.known("mask", n)))
-    return Choices(effects, choices.literal | literal, aliases, choices.scanned)
+    latents = {latent for _, latent in completions.values()}
+    flat = set(traced.select("mask", effects)) - latents
+    literal.update(name for name in flat if not np.any(traced.known("mask", name)))
+    missing = frozenset(name for name in latents - set(effects) if traced.is_leaf(name))
+    return Choices(
+        effects, choices.literal | literal, aliases, choices.scanned, completions, missing
+    )
 
 
 def trace(call: Call, effects: Iterable[str]) -> Traced:
@@ -225,13 +255,12 @@ def trace(call: Call, effects: Iterable[str]) -> Traced:
     require_float64()
     choices = Choices(tuple(effects))
     while True:
-        ready, jaxpr, recorder = _run(call, choices)
+        call, jaxpr, recorder = _run(call, choices)
         if recorder.scanned is not None and choices.scanned is None:
             choices = replace(choices, scanned=recorder.scanned)
             continue
         keys = tuple(recorder.arrays)
         graph, variables = _build(jaxpr, keys, sparse=False)
-        traced = Traced(ready, choices, recorder.sites, graph, variables, jaxpr, keys)
-        choices = _learn(traced)
-        if (choices.effects, choices.literal) == (traced.choices.effects, traced.choices.literal):
+        traced = Traced(call, choices, recorder.sites, graph, variables, jaxpr, keys)
+        if (choices := _learn(traced, recorder.behind)) == traced.choices:
             return traced

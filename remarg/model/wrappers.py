@@ -1,5 +1,6 @@
 """Look through the wrappers that plates, masks and `to_event` put round a distribution."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,6 +15,38 @@ def unwrap(fn: Any) -> Any:
     while isinstance(fn, _WRAPPERS):
         fn = fn.base_dist
     return fn
+
+
+def unmasked(fn: Any) -> Any:
+    """Return a distribution of the same shape without its masks."""
+    base = unwrap(fn)
+    batch = fn.shape()[: len(fn.shape()) - base.event_dim]
+    return base.expand(batch).to_event(fn.event_dim - base.event_dim)
+
+
+def layers(fn: Any) -> Iterator[Any]:
+    """Yield a distribution and those that it is built from, as a mixture is from components."""
+    yield fn
+    inner = [getattr(fn, name, None) for name in ("base_dist", "component_distribution")]
+    for layer in (*inner, *getattr(fn, "component_distributions", ())):
+        if isinstance(layer, dist.Distribution):
+            yield from layers(layer)
+
+
+def trials_of(fn: Any) -> Any:
+    """Return the number of trials behind each element of a binomial or a multinomial, or None."""
+    base = unwrap(fn)
+    if isinstance(base, dist.MixtureSameFamily):
+        trials = trials_of(base.component_distribution)
+        shape = base.component_distribution.shape()
+        return (
+            trials if trials is None else jnp.broadcast_to(trials, shape).max(-1 - base.event_dim)
+        )
+    # A negative binomial has a total_count too, which is its size.
+    if hasattr(base, "total_count") and hasattr(base.support, "upper_bound"):
+        return jnp.expand_dims(jnp.asarray(base.total_count), range(-base.event_dim, 0))
+    inner = (trials_of(layer) for layer in layers(base) if layer is not base)
+    return next((trials for trials in inner if trials is not None), None)
 
 
 def mask_of(fn: Any) -> Any:

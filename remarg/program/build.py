@@ -8,7 +8,7 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Literal
 
-from remarg.program import jaxprs
+from remarg.program import jaxprs, primitives
 from remarg.program.graph import Graph, Op, Var
 from remarg.program.rewrite import Rewriter
 
@@ -48,8 +48,13 @@ class Builder:
                 return self._constant(var.val, var.aval)
             return self._constant(given[var], var.aval) if var in given else names[var]
 
-        for eqn in jaxprs.live(jaxpr)[0]:
-            outputs = self._equation(eqn, tuple(map(read, eqn.invars)))
+        equations = jaxprs.live(jaxpr)[0]
+        numerators = jaxprs.wrong_numerators(equations)
+        for eqn in equations:
+            operands = list(map(read, eqn.invars))
+            if eqn.outvars[0] in numerators:
+                operands[0] = self.graph.constant(np.ones((), eqn.invars[0].aval.dtype))
+            outputs = self._equation(eqn, tuple(operands))
             names.update(zip(eqn.outvars, outputs, strict=True))
         return list(map(read, jaxpr.outvars))
 
@@ -65,9 +70,12 @@ class Builder:
         return self._constants[id(value)][1]
 
     def _equation(self, eqn: Any, inputs: tuple[Var, ...]) -> Sequence[Var]:
-        graph, name, params = self.graph, eqn.primitive.name, dict(eqn.params)
-        if (body := jaxprs.called(name, params)) is not None:
-            return self.add(body, inputs)
+        graph, name, params = self.graph, primitives.name_of(eqn), dict(eqn.params)
+        if (body := jaxprs.called(eqn.primitive.name, params)) is not None:
+            outputs = self.add(body, inputs)
+            if jaxprs.is_one_hot(params):
+                graph.indicators[outputs[0]] = inputs[0]
+            return outputs
         if name == "cond" and inputs[0] in graph.values:
             return self.add(params["branches"][int(graph.values[inputs[0]])], inputs[1:])
         kinds = [(var.aval.shape, var.aval.dtype) for var in eqn.outvars]
@@ -77,8 +85,8 @@ class Builder:
                 graph.varying.add(var)
             graph.marks[params["name"].split(" ", 2)[2]] = var
             return [var]
-        op = Op(name, eqn.primitive, params, inputs)
-        if len(kinds) == 1 and (better := self._rewrite(op, *kinds[0])) is not None:
+        op = Op(name, eqn.primitive, params, inputs, rules=jaxprs.describe_rules(eqn))
+        if len(kinds) == 1 and inputs and (better := self._rewrite(op, *kinds[0])) is not None:
             return [better]
         return graph.emit(op, kinds)
 

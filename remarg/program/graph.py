@@ -1,7 +1,7 @@
 """A flat program over numbered arrays, in which all that the data alone decide is known."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,19 +16,26 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True, eq=False)
 class Op:
-    """One step: a JAX primitive, or a function of arrays that stands in for one."""
+    """One step: a JAX primitive, or a function of arrays that stands in for one.
+
+    Attributes
+    ----------
+    rules
+        Identifies the custom derivative rules inside the step.
+    """
 
     name: str
     how: Any
     params: dict[str, Any]
     inputs: tuple[Var, ...]
     outputs: tuple[Var, ...] = ()
+    rules: str = ""
 
     @cached_property
     def signature(self) -> str:
         """What the step computes, whatever it is applied to."""
         stand_in = getattr(self.how, "__name__", "")
-        return f"{self.name}/{stand_in}{jaxprs.describe(self.params)}"
+        return f"{self.name}/{stand_in}{jaxprs.describe(self.params)}{self.rules}"
 
     def apply(self, values: Sequence[Any]) -> list[Any]:
         """Run the step in JAX."""
@@ -41,7 +48,7 @@ class Op:
         results = host.evaluate(self.name, self.params, values)
         if results is None:
             with jax.core.eval_context():
-                results = [np.asarray(result) for result in self.apply(values)]
+                results = list(map(host.from_jax, self.apply(values)))
         return results
 
 
@@ -58,6 +65,8 @@ class Graph:
         Named variables, at which the program can be cut and given other values.
     varying
         What depends on the marks that change from node to node.
+    indicators
+        The codes behind each result of `one_hot`.
     """
 
     def __init__(self) -> None:
@@ -69,6 +78,7 @@ class Graph:
         self.foreign: dict[Var, Any] = {}
         self.marks: dict[str, Var] = {}
         self.varying: set[Var] = set()
+        self.indicators: dict[Var, Var] = {}
         self._seen: dict[Any, tuple[Var, ...]] = {}
 
     def copy(self) -> "Graph":
@@ -112,7 +122,7 @@ class Graph:
         if key in self._seen:
             return self._seen[key]
         outputs = self._seen[key] = tuple(self.variable(*kind) for kind in kinds)
-        op = Op(op.name, op.how, op.params, op.inputs, outputs)
+        op = replace(op, outputs=outputs)
         self.producer.update(dict.fromkeys(outputs, op))
         plain = all(isinstance(dtype, np.dtype) for _, dtype in kinds)
         if fold and plain and all(var in self.values for var in op.inputs):
@@ -133,6 +143,25 @@ class Graph:
     def needed(self, outputs: Iterable[Var], inputs: Iterable[Var] = ()) -> list[Op]:
         """Return the steps that lead to the outputs, going no further back than the inputs."""
         return needed(self.ops, outputs, inputs)
+
+    def history(self, outputs: Iterable[Var]) -> list[Op]:
+        """Return the steps that lead to the outputs, those that were folded included."""
+        return needed(list(dict.fromkeys(self.producer.values())), outputs)
+
+    def known_zeros(self, var: Var) -> np.ndarray:
+        """Return elements that are 0 at all parameter values, as those of a masked row are."""
+        found = np.zeros((), bool)
+        if var in self.values:
+            found = host.compact(self.values[var]) == 0
+        elif op := self.made_by(var, "mul"):
+            found = self.known_zeros(op.inputs[0]) | self.known_zeros(op.inputs[1])
+        elif (op := self.made_by(var, "select_n")) and op.inputs[0] in self.values:
+            cases = [self.known_zeros(case) for case in op.inputs[1:]]
+            found = np.choose(self.values[op.inputs[0]].astype(int), cases)
+        elif op := self.made_by(var, "broadcast_in_dim", "neg", "reshape", "squeeze", "transpose"):
+            found = self.known_zeros(op.inputs[0])
+            found = found if op.name == "neg" else op.on_host([found])[0]
+        return np.broadcast_to(found, self.shapes[var])
 
     def reached(self, sources: Iterable[Var]) -> set[Var]:
         """Return every variable that depends on one of the sources."""

@@ -121,7 +121,7 @@ def gather_limits(shape: Sequence[int], params: dict[str, Any]) -> Array:
 
 def along_batch(per_index: Array, params: dict[str, Any]) -> Array:
     """Shape one value per index of a gather so that it broadcasts against the result."""
-    offsets = params["dimension_numbers"].offset_dims
+    offsets = tuple(params["dimension_numbers"].offset_dims)
     return np.expand_dims(per_index, offsets) if offsets else per_index
 
 
@@ -131,7 +131,7 @@ def _gather(x: Array, index: Array, **params: Any) -> Array:
     if simple and params["mode"] != GatherScatterMode.FILL_OR_DROP:
         return x.take(index[..., 0], mode="clip")
     inside = np.minimum(np.maximum(index, 0), gather_limits(x.shape, params))
-    dropped = numbers.collapsed_slice_dims + numbers.operand_batching_dims
+    dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     kept = [axis for axis in range(x.ndim) if axis not in dropped]
     rank = index.ndim - 1 + len(kept)
     batch = [axis for axis in range(rank) if axis not in numbers.offset_dims]
@@ -154,13 +154,21 @@ def _gather(x: Array, index: Array, **params: Any) -> Array:
     return result
 
 
+def as_gather(rank: int, updates: Sequence[int], params: dict[str, Any]) -> dict[str, Any]:
+    """Return the parameters of the gather that reads where a scatter writes these updates."""
+    numbers = params["dimension_numbers"]
+    single = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+    windows = iter(numbers.update_window_dims)
+    sizes = [1 if axis in single else updates[next(windows)] for axis in range(rank)]
+    return {
+        "dimension_numbers": lax.GatherDimensionNumbers(*map(tuple, numbers)),
+        "slice_sizes": sizes,
+    }
+
+
 def scatter(how: np.ufunc | None, x: Array, index: Array, updates: Array, **params: Any) -> Array:
     """Combine updates into an array, or overwrite it, at the places that a gather would read."""
-    numbers = params["dimension_numbers"]
-    single = numbers.inserted_window_dims + numbers.operand_batching_dims
-    windows = iter(numbers.update_window_dims)
-    sizes = [1 if axis in single else updates.shape[next(windows)] for axis in range(x.ndim)]
-    reading = {"dimension_numbers": lax.GatherDimensionNumbers(*numbers), "slice_sizes": sizes}
+    reading = as_gather(x.ndim, updates.shape, params)
     positions = np.arange(x.size).reshape(x.shape)
     places = _gather(positions, index, **reading, mode=params["mode"], fill_value=x.size)
     result = np.append(x, x.dtype.type(0))
@@ -206,9 +214,18 @@ def accumulate(how: np.ufunc, x: Array, *, axis: int, reverse: bool, **_: Any) -
     return np.flip(how.accumulate(np.flip(x, flip), axis), flip)
 
 
+def _convert(x: Array, *, new_dtype: Any, **_: Any) -> Array:
+    """Change type. As in XLA, a real that an integer cannot hold saturates, and NaN gives 0."""
+    if x.dtype.kind == "f" and np.dtype(new_dtype).kind in "iu":
+        limits = np.iinfo(new_dtype)
+        inside = np.asarray(np.where((x > limits.min) & (x < limits.max), x, 0), new_dtype)
+        return np.where(x <= limits.min, limits.min, np.where(x >= limits.max, limits.max, inside))
+    return np.asarray(x, new_dtype)
+
+
 _OTHERS: dict[str, Callable[..., Any]] = {
     "bitcast_convert_type": lambda x, new_dtype, **_: np.array(x).view(new_dtype),
-    "convert_element_type": lambda x, new_dtype, **_: np.asarray(x, new_dtype),
+    "convert_element_type": _convert,
     "cumprod": partial(accumulate, np.multiply),
     "cumsum": partial(accumulate, np.add),
     "dot_general": _dot,
@@ -241,14 +258,23 @@ def evaluate(name: str, params: dict[str, Any], values: Sequence[Array]) -> list
     function = version(name, params)
     if function is None or (name in REDUCTIONS and not values[0].size):
         return None
+    if not all(isinstance(value.dtype, np.dtype) for value in values):
+        return None
     with np.errstate(all="ignore"):
         elementwise = name in ELEMENTWISE or name == "convert_element_type"
         result = function(*map(compact, values) if elementwise else values)
     return [np.asarray(part) for part in (result if isinstance(result, list) else [result])]
 
 
+def from_jax(value: Any) -> Any:
+    """Return a JAX array in numpy, unless it holds random keys, which numpy cannot."""
+    return np.asarray(value) if isinstance(value.dtype, np.dtype) else value
+
+
 def conform(value: Any, shape: Sequence[int], dtype: Any) -> Array:
     """Give a result its primitive's shape and dtype, without copying broadcast axes."""
+    if not isinstance(dtype, np.dtype):
+        return value
     value = np.asarray(value)
     if value.dtype != dtype:
         with np.errstate(all="ignore"):

@@ -1,14 +1,18 @@
 """What differs between JAX versions, and the identity of a nested jaxpr."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
+from uuid import uuid4
 
+import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 _CALLS = {"jit", "pjit", "closed_call", "core_call", "remat2", "checkpoint", "eval_jaxpr"}
 _DERIVATIVE_RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"}
+_HIGHEST_DERIVATIVE = 3  # the gradient of Laplace's approximation differentiates a Hessian
+_STIRLING = 0.833333333333333e-01  # the first coefficient of the series in JAX's `betaln`
 
 
 def parts(jaxpr: Any) -> tuple[Any, list[Any], list[Any]]:
@@ -60,6 +64,32 @@ def library_function(params: dict[str, Any]) -> str | None:
     return info.func_name if inside else None
 
 
+def is_one_hot(params: dict[str, Any]) -> bool:
+    """Tell whether a call is `jax.nn.one_hot`."""
+    return params.get("name") == "_one_hot"
+
+
+def wrong_numerators(equations: Sequence[Any]) -> set[Any]:
+    """Return the quotients whose numerator should be 1, in the `betaln` of jax 0.10.
+
+    Its series for log Γ(b) - log Γ(a + b) is in x = 1 / (1 + h), with h = a / b (DiDonato and
+    Morris, 1992), but it computes h / (1 + h) twice. That leaves up to 1e-6 in each row of a
+    negative binomial or beta-binomial outcome.
+    """
+    literals = (v.val for eqn in equations for v in eqn.invars if isinstance(v, Literal))
+    if not any(np.ndim(value) == 0 and value == _STIRLING for value in literals):
+        return set()
+    sums = {eqn.outvars[0]: eqn.invars for eqn in equations if eqn.primitive.name == "add"}
+    seen, found = set[Any](), set[Any]()
+    for eqn in equations:
+        if eqn.primitive.name == "div" and not any(isinstance(v, Literal) for v in eqn.invars):
+            h, below = eqn.invars
+            if any(addend is h for addend in sums.get(below, ())):
+                found.update(eqn.outvars if h in seen else ())
+                seen.add(h)
+    return found
+
+
 def nested(value: Any) -> list[Any]:
     """Return the jaxprs among an equation's parameters."""
     if isinstance(value, Jaxpr | ClosedJaxpr):
@@ -69,13 +99,67 @@ def nested(value: Any) -> list[Any]:
     return [j for item in value for j in nested(item)] if isinstance(value, tuple | list) else []
 
 
+def equations_in(params: dict[str, Any]) -> Iterator[Any]:
+    """Yield the equations of the nested jaxprs, at any depth."""
+    for jaxpr in nested(params):
+        for eqn in parts(jaxpr)[0].eqns:
+            yield eqn
+            yield from equations_in(eqn.params)
+
+
 def uses(params: dict[str, Any], names: set[str]) -> bool:
     """Tell whether a nested jaxpr holds one of the named primitives, at any depth."""
-    return any(
-        eqn.primitive.name in names or uses(eqn.params, names)
-        for jaxpr in nested(params)
-        for eqn in parts(jaxpr)[0].eqns
+    return any(eqn.primitive.name in names for eqn in equations_in(params))
+
+
+def _has_own_rule(eqn: Any) -> bool:
+    """Tell whether an equation has a derivative rule that is not JAX's or remarg's."""
+    if _DERIVATIVE_RULES.isdisjoint(eqn.params):
+        return False
+    source = (parts(eqn.params["call_jaxpr"])[0].debug_info.func_src_info or "").replace("\\", "/")
+    fixed = (
+        "/jax/_src/",
+        "/jax/experimental/ode.py",
+        "/numpyro/distributions/",
+        "/remarg/program/",
     )
+    return not any(place in source for place in fixed)
+
+
+def describe_rules(eqn: Any, order: int = _HIGHEST_DERIVATIVE) -> str:
+    """Return text that is equal for two equations only if their custom derivatives are.
+
+    A rule is a Python function, so it is described by the program that it traces to.
+    """
+    texts = []
+    for inner in filter(_has_own_rule, [eqn, *equations_in(eqn.params)]) if order else ():
+        try:
+            derivative = _traced_derivative(inner)
+        except Exception:  # a rule that cannot be compared is unlike any other
+            return uuid4().hex
+        texts.append(describe(derivative))
+        texts += [describe_rules(step, order - 1) for step in parts(derivative)[0].eqns]
+    return "".join(texts)
+
+
+def _traced_derivative(eqn: Any) -> Any:
+    real = [
+        i for i, var in enumerate(eqn.invars) if jax.dtypes.issubdtype(var.aval.dtype, np.inexact)
+    ]
+    moved = [i for i in real if i >= eqn.params["num_consts"]]
+
+    def derivative(*values: Any) -> Any:
+        def apply(some: dict[int, Any]) -> list[Any]:
+            results = bind(
+                eqn.primitive, eqn.params, [some.get(*pair) for pair in enumerate(values)]
+            )
+            return [a for a in results if jax.dtypes.issubdtype(a.dtype, np.inexact)]
+
+        results, pull = jax.vjp(apply, {i: values[i] for i in moved})
+        return results, pull(results)
+
+    kinds = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in eqn.invars]
+    return jax.make_jaxpr(derivative)(*kinds)
 
 
 def describe(value: Any) -> str:
@@ -86,6 +170,10 @@ def describe(value: Any) -> str:
         return repr([(k, describe(v)) for k, v in value.items() if k not in _DERIVATIVE_RULES])
     if isinstance(value, tuple | list):
         return f"({','.join(map(describe, value))})"
+    if isinstance(value, jax.core.Tracer):
+        return uuid4().hex  # its value is unknown
+    if isinstance(value, jax.Array) and not isinstance(value.dtype, np.dtype):
+        return describe(jax.random.key_data(value))
     if hasattr(value, "__array__") and not isinstance(value, type):
         array = np.asarray(value)
         return f"{array.dtype}{array.shape}{hashlib.sha256(array.tobytes()).hexdigest()}"

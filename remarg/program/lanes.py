@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Literal
 
-from remarg.program import elementary, host, jaxprs
+from remarg.program import elementary, host, jaxprs, primitives
 
 _VECTORISED = {"exp": elementary.exp, "logistic": elementary.logistic}
 _Value = tuple[Any, bool]  # an array, and whether it has lanes
@@ -27,7 +27,7 @@ def _spread(value: _Value, shape: Sequence[int]) -> Any:
 
 def _step(eqn: Any, inputs: list[_Value], lanes: int) -> list[Any]:
     """Apply an equation to inputs of which some have lanes."""
-    name, params = eqn.primitive.name, eqn.params
+    name, params = primitives.name_of(eqn), eqn.params
     arrays, laned = map(list, zip(*inputs, strict=True))
     shape, numbers = (*eqn.outvars[0].aval.shape, lanes), params.get("dimension_numbers")
     if name in _VECTORISED:

@@ -18,7 +18,7 @@ from jax.extend.core import Literal, jaxpr_as_fun
 from jax.sharding import get_abstract_mesh, use_abstract_mesh
 
 from remarg.errors import RemargError
-from remarg.program import host, jaxprs, processes
+from remarg.program import host, jaxprs, primitives, processes
 from remarg.program.pytree import is_traced
 
 _KERNEL = "remarg_kernel"
@@ -76,8 +76,7 @@ def _planning_for(device: Any) -> Iterator[None]:
 
 
 def _equations(eqn: Any) -> list[Any]:
-    bodies = [jaxprs.parts(jaxpr)[0] for jaxpr in jaxprs.nested(eqn.params)]
-    return [eqn, *(e for body in bodies for inner in body.eqns for e in _equations(inner))]
+    return [eqn, *jaxprs.equations_in(eqn.params)]
 
 
 def _is_marked(eqn: Any) -> bool:
@@ -89,7 +88,7 @@ def _is_light(eqn: Any) -> bool:
     steps = [e for e in _equations(eqn) if jaxprs.inlined(e) is None]
     large = [var.aval for e in steps for var in e.outvars if var.aval.size > _SMALL]
     few = not large or (len(large) == 1 == large[0].ndim and large[0].size < _COPIED)
-    return few and all(host.version(e.primitive.name, e.params) for e in steps)
+    return few and all(host.version(primitives.name_of(e), e.params) for e in steps)
 
 
 class _Keyed:
@@ -193,7 +192,7 @@ class _Plan:
         return list(map(read, jaxpr.outvars))
 
     def _equation(self, eqn: Any, inputs: list[int], used: list[int]) -> list[Any]:
-        name, body = eqn.primitive.name, jaxprs.inlined(eqn)
+        name, body = primitives.name_of(eqn), jaxprs.inlined(eqn)
         if body is not None and (not _is_marked(eqn) or _is_light(eqn)):
             return self._add(body, inputs, used)
         if name == "cond" and inputs[0] in self._constant:

@@ -1,5 +1,6 @@
 """Sums over integer codes: all of a finite set, or counts until their tail is spent."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -7,9 +8,12 @@ import numpy as np
 from jax import Array, lax
 
 from remarg.program.pytree import record, static
-from remarg.quadrature import blocks, small
-from remarg.quadrature.sweep import Summed, SumStage, sweep
-from remarg.quadrature.task import Integrand, Task
+from remarg.quadrature import blocks, passes, small
+from remarg.quadrature.sweep import Sum, Summed, SumStage, sweep
+from remarg.quadrature.task import Effort, Integrand, Task
+
+FIRST_COUNTS = 32  # the range with which the sum over an unbounded count starts
+_PROBES = 24  # from half that range to the budget, so each is under 1.5 times the one before
 
 
 def digits(k: Array, sizes: Any) -> Array:
@@ -58,7 +62,30 @@ class Finite(SumStage):
 
 @record
 class Count(Finite):
-    """Sums unbounded counts, doubling each range until its last quarter is falling and spent."""
+    """Sums unbounded counts, doubling each range until its last quarter is falling and spent.
+
+    A range must also pass every far probe at which the integrand rises again, as it does towards
+    the second mode of a mixture.
+    """
+
+    def _needed(self, task: Task, result: Sum, sizes: Array) -> Array:
+        """Return the farthest probe along each coordinate that the range should pass, or 0."""
+        most = self.budget // FIRST_COUNTS ** (self.dim - 1)
+        far = (
+            np.geomspace(FIRST_COUNTS / 2, max(most, FIRST_COUNTS) - 1, _PROBES).round().astype(int)
+        )
+        # The later stages need not be accurate where only the direction of a change is wanted.
+        rough = task if task.innermost else replace(task, effort=Effort(1.0, False, False, 3))
+
+        def along(axis: Array) -> Array:
+            points = jnp.where(axis[:, None], far[:, None, None], result.kept)
+            heights = passes.evaluate(rough, points, jnp.array(_PROBES))[0]
+            rising = (heights[1:] > heights[:-1]) & jnp.isfinite(heights[1:])
+            massive = heights[1:] + np.log(far[1:, None]) > result.value + jnp.log(task.tol)
+            return jnp.max(jnp.where(rising | massive, far[1:, None], 0), axis=0)
+
+        needed = lax.map(along, jnp.eye(self.dim, dtype=bool))
+        return jnp.where(needed >= sizes[:, None], needed, 0)
 
     def adapt(self, task: Task) -> Summed:
         def double(state: tuple[Array, Array, Summed]) -> tuple[Array, Array, Summed]:
@@ -66,6 +93,11 @@ class Count(Finite):
             result = sweep(task, grid, keep=True)
             third, last = result.signature.reshape(2, self.dim, self.size)
             tail = jnp.where((last <= third) & (result.value > -jnp.inf), 30 * last, jnp.inf)
+            spent = jnp.all((tail <= task.tol / self.dim) | result.broken)
+            needed = lax.cond(
+                spent, lambda: self._needed(task, result, grid.sizes), lambda: 0 * result.kept
+            )
+            tail = jnp.where(needed > 0, jnp.inf, tail)
             short = jnp.any((tail > task.tol / self.dim) & ~result.broken, axis=1)
             sizes = jnp.where(short, 2 * grid.sizes, grid.sizes)
             error = jnp.where(result.broken, jnp.inf, result.error + small.total(tail))

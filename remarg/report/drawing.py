@@ -11,7 +11,7 @@ from remarg.errors import StructureError
 from remarg.inference.fit import Fit
 from remarg.likelihood.likelihood import Likelihood
 from remarg.likelihood.part import Part
-from remarg.model.tracing import unknown_site
+from remarg.model.call import unknown_site
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -3,17 +3,21 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import numpy as np
 
+from remarg.analysis.feedback import require_drawn_in_order
 from remarg.analysis.recovery import Recovery
-from remarg.analysis.simulation import redraw
+from remarg.analysis.simulation import drawn_outcomes, redraw
 from remarg.errors import StructureError
-from remarg.likelihood.handler import FACTOR
+from remarg.likelihood.handler import factor_name
 from remarg.likelihood.part import Part
 from remarg.likelihood.parts import Parts
 from remarg.report.arviz_versions import container
+from remarg.report.datasets import dataset, require_free_names, text
+from remarg.report.expansion import Expansion
 
 MOST_BYTES = 8 * 2**30
 _OUTCOMES = ("observed", "factor")
@@ -37,24 +41,45 @@ class Wanted:
             raise StructureError('`rows` and predictive="same" need per_subject=True.')
 
 
+def _blanked(values: np.ndarray, where: Any) -> np.ndarray:
+    return np.where(where, np.nan, values) if np.any(where) else values
+
+
+def _copies(part: Part) -> int:
+    """Return the most people that one subject stands for."""
+    return 1 if part.subjects.counts is None else int(part.subjects.counts.max())
+
+
+def _in_rows(part: Part, name: str, values: np.ndarray, leading: int) -> np.ndarray:
+    """Return an array by an outcome's rows with NaN where masked, and `counts` expanded."""
+    site, masked = part.traced.sites[name], part.traced.masked(name)
+    own = values.ndim - leading  # a log density lacks the axes of an event
+    if values.shape[leading:] != site.shape[:own]:
+        return values
+    if masked.size:
+        values = _blanked(values, masked.all(axis=tuple(range(own, masked.ndim))))
+    expansion = Expansion.of(part, name)
+    if expansion is not None and own < expansion.axis + expansion.merged:
+        raise StructureError(
+            f"Site {name!r} has one log likelihood for several subjects, so `counts` cannot be "
+            "expanded in it. Declare its rows without `to_event`, or leave `rows` out."
+        )
+    return values if expansion is None else expansion.repeated(values, leading)
+
+
 class Completion:
-    """Turns draws of the parameters into a container, having checked that it will fit in memory."""
+    """Turns draws of the parameters into a container, having checked that it can be made."""
 
     def __init__(self, parts: Parts, wanted: Wanted, draws: int) -> None:
         self._parts, self._wanted, self._part = parts, wanted, parts[0]
+        require_free_names(list(self._part.traced.sites))
+        for site in parts.unplaced if wanted.per_subject else ():
+            if site.likely:
+                raise site.refusal("each subject's log likelihood", ", or pass per_subject=False")
+        for part in parts if wanted.predictive else ():
+            require_drawn_in_order(part)
         arrays = [self._arrays(part) for part in parts]
-        sizes = [
-            part.traced.graph.size(v)
-            for part, a in zip(parts, arrays, strict=True)
-            for v in a.values()
-        ]
-        size: Any = sum(sizes) + parts.subjects.people * wanted.per_subject
-        if wanted.rows:
-            size += sum(self._repeats(name).sum() for name in self._part.traced.named(*_OUTCOMES))
-        if wanted.predictive:
-            size += sum(
-                np.prod(p.traced.sites[n].shape) for p in parts for n in p.traced.named("observed")
-            )
+        size = sum(map(self._size, parts, arrays))
         if 8 * size * draws > MOST_BYTES:
             raise StructureError(
                 f"{draws:,} draws of {size:,.0f} values each need {8 * size * draws / 2**30:,.0f} "
@@ -65,77 +90,79 @@ class Completion:
             Recovery(part, a, wanted.per_subject) for part, a in zip(parts, arrays, strict=True)
         ]
 
+    def _size(self, part: Part, arrays: Mapping[Any, int]) -> int:
+        """Count the values that one draw takes in a part."""
+        traced, wanted = part.traced, self._wanted
+        size = sum(map(traced.graph.size, arrays.values()))
+        size += part.subjects.people * wanted.per_subject
+        for name in traced.named(*_OUTCOMES) * wanted.rows:
+            rows = traced.graph.shapes[traced.vars["data", name]]
+            size += _in_rows(part, name, np.broadcast_to(False, rows), 0).size
+        drawn = traced.named("observed", "effect") if wanted.predictive else ()
+        return size + _copies(part) * sum(prod(traced.sites[name].shape) for name in drawn)
+
     def _arrays(self, part: Part) -> dict[tuple[str, str], int]:
         traced, names = part.traced, list(part.visible("deterministic"))
         if self._wanted.per_subject:
-            unknown = traced.graph.reached(
-                traced.select("value", set(part.optional) & part.hidden).values()
-            )
+            unknown = traced.graph.reached(traced.select("value", traced.choices.missing).values())
             values = traced.select("value", traced.named("effect", "deterministic"))
             names = [name for name, var in values.items() if var not in unknown]
         keys = [("value", name) for name in names]
         keys += [("data", name) for name in traced.named(*_OUTCOMES) * self._wanted.rows]
         return {key: traced.vars[key] for key in keys}
 
-    def _repeats(self, name: str) -> np.ndarray:
-        """Return how often each row of an outcome occurs in the data: never, if it is masked."""
-        found = []
-        for part in self._parts:
-            traced, proved = part.traced, part.proved
-            times = np.ones(traced.graph.shapes[traced.vars["data", name]], int)
-            for i in proved.numbers(["data"]):
-                owner = part.declared.get(name, proved.owners[i])
-                if proved.terms[i].site == name and owner.shape == times.shape:
-                    times = times * traced.counted(proved.terms[i])
-                    if part.subjects.counts is not None:
-                        times = times * np.append(part.subjects.counts, 1).astype(int)[owner]
-            found.append(times)
-        return self._parts.concatenate(name, found)
-
-    def _has_rows(self, part: Part) -> np.ndarray:
-        """Tell which subjects have an observation to leave out."""
-        proved, found = part.proved, np.zeros(len(part.subjects) + 1, bool)
-        for i in proved.numbers(["data"]):
-            term, owner = proved.terms[i], proved.owners[i]
-            declared = part.declared.get(term.site, owner)
-            for some in (owner, declared) if declared.shape == owner.shape else (owner,):
-                found[some[part.traced.counted(term)]] = True
-        return found[:-1]
-
     def compile_ahead(self, hard: Sequence[Arrays]) -> None:
         self._recoveries[0].compile_ahead(hard)
 
-    def _joined(self, name: str, arrays: Sequence[Any], leading: int = 1) -> np.ndarray:
-        same = name not in self._part.hidden and all(
-            np.array_equal(a, arrays[0]) for a in arrays[1:]
-        )
-        return arrays[0] if same else self._parts.concatenate(name, arrays, leading)
+    def _people(self, which: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return how often each of some subjects occurs in the expanded data, and their labels."""
+        subjects = self._parts.subjects
+        if subjects.counts is None:
+            return which.astype(int), subjects.labels[which]
+        times = which * subjects.counts.astype(int)
+        pairs = zip(subjects.labels, times, strict=True)
+        return times, np.array([f"{text(label)} #{k + 1}" for label, n in pairs for k in range(n)])
 
-    def _dataset(
-        self, arrays: Arrays, lead: tuple[int, ...], dims: Any = None, coords: Any = None
-    ) -> Any:
-        import xarray
+    def _by_rows(
+        self, found: Mapping[str, Sequence[np.ndarray]], leading: int
+    ) -> tuple[Any, Any, Any]:
+        """Join the parts' arrays by an outcome's rows, and return them with `dims` and `coords`."""
+        parts, dims, coords = self._parts, {}, {}
+        arrays = {name: parts.joined(name, pieces, leading) for name, pieces in found.items()}
+        for name in arrays:
+            expansion = next(filter(None, (Expansion.of(part, name) for part in parts)), None)
+            if expansion is not None:
+                own = self._part.naming.dims[name]
+                own = own if expansion.merged == 1 else [None, *own[expansion.merged :]]
+                dims[name] = own = list(own)
+                if own[expansion.axis] == parts.subjects.dim:
+                    coords[parts.subjects.dim] = self._people(np.ones(len(parts.subjects), bool))[1]
+                else:
+                    own[expansion.axis] = f"{name}_row"
+        return arrays, dims, coords
 
-        naming, subjects, variables = self._part.naming, self._parts.subjects, {}
-        known = {**naming.coords, subjects.dim: subjects.labels, **(coords or {})}
-        sizes = {dim: len(labels) for dim, labels in known.items()}
-        for name, values in arrays.items():
-            shape = values.shape[bool(lead) :]
-            given = (dims or {}).get(name) or naming.dims.get(name, [])
-            names = ["chain", "draw"] if lead else []
-            for axis, size in enumerate(shape):
-                dim = given[axis] if axis < len(given) else None
-                usable = (
-                    dim
-                    and dim not in arrays
-                    and dim not in names
-                    and sizes.setdefault(dim, size) == size
-                )
-                names.append(str(dim) if usable else f"{name}_dim_{axis}")
-            variables[name] = (names, values.reshape(*lead, *shape))
-        dataset = xarray.Dataset(variables, attrs={"inference_library": "numpyro, through remarg"})
-        labels = {dim: known.get(str(dim), np.arange(size)) for dim, size in dataset.sizes.items()}
-        return dataset.assign_coords(labels)
+    def _posterior(self, params: Arrays, results: Sequence[Any]) -> dict[str, np.ndarray]:
+        found = {name: params[name] for name in self._part.visible("parameter")}
+        for what, name in results[0][2]:
+            if what == "value":
+                pieces = [
+                    _blanked(arrays[what, name], part.proved.fillers.get(name, False))
+                    for part, (_, _, arrays) in zip(self._parts, results, strict=True)
+                ]
+                found[name] = self._parts.joined(name, pieces, 1)
+        return found
+
+    def _observed(self) -> Any:
+        def rows(part: Part, name: str) -> np.ndarray:
+            traced = part.traced
+            value = traced.graph.values[traced.vars["value", name]]
+            return _in_rows(part, name, np.broadcast_to(value, traced.sites[name].shape).copy(), 0)
+
+        traced = self._part.traced
+        names = [n for n in traced.named("observed") if traced.known("value", n) is not None]
+        found = {name: [rows(part, name) for part in self._parts] for name in names}
+        arrays, dims, coords = self._by_rows(found, 0)
+        return dataset(self._parts, arrays, (), dims, coords)
 
     def _has_one_block(self) -> bool:
         grouping = self._part.proved.grouping
@@ -144,8 +171,20 @@ class Completion:
         units = np.bincount(np.concatenate([factor.subject for factor in grouping.factors]))
         return bool(2 * units.max() > units.sum())
 
-    def _log_likelihood(self, results: Sequence[Any], rows: Arrays, lead: tuple[int, ...]) -> Any:
-        subjects, arrays, coords = self._parts.subjects, {}, {}
+    def _log_likelihood(self, results: Sequence[Any], lead: tuple[int, ...]) -> Any:
+        parts, subjects = self._parts, self._parts.subjects
+        rows = {
+            name: [
+                _in_rows(p, name, r[2][what, name], 1) for p, r in zip(parts, results, strict=True)
+            ]
+            for what, name in results[0][2]
+            if what == "data"
+        }
+        arrays, dims, coords = self._by_rows(rows, 1)
+        for name in dict.fromkeys(name for _, loose, _ in results for name in loose):
+            values = np.concatenate([loose[name] for _, loose, _ in results if name in loose], 1)
+            if name not in arrays and np.any(values != values[0]):  # a constant tells nothing
+                arrays[name], dims[name] = values, []
         if self._has_one_block():
             warnings.warn(
                 "Most of this crossed design is one connected block, which cannot be left out, so "
@@ -153,32 +192,46 @@ class Completion:
                 "rows.",
                 stacklevel=4,
             )
-        else:
-            values = np.concatenate([value for value, _, _ in results], axis=1)
-            times = np.concatenate([self._has_rows(part) for part in self._parts]).astype(int)
-            labels = subjects.labels[times > 0]
-            if subjects.counts is not None:
-                times = times * subjects.counts.astype(int)
-                pairs = zip(subjects.labels, times, strict=True)
-                labels = np.array([f"{label} #{k + 1}" for label, n in pairs for k in range(n)])
-            arrays[FACTOR] = values if np.all(times == 1) else np.repeat(values, times, axis=1)
-            coords[subjects.dim] = labels
-        for name in dict.fromkeys(name for _, loose, _ in results for name in loose):
-            pieces = [loose[name] for _, loose, _ in results if name in loose]
-            arrays[name] = np.concatenate(pieces, axis=1)
-        dims = {FACTOR: [subjects.dim]}
-        for name, values in rows.items():
-            arrays[name], times = values, self._repeats(name).ravel()
-            if np.any(times != 1):
-                arrays[name] = np.repeat(values.reshape(len(values), -1), times, axis=1)
-                dims[name] = [f"{name}_row"]
-        return self._dataset(arrays, lead, dims, coords)
+            return dataset(parts, arrays, lead, dims, coords)
+        name, values = factor_name(self._part), np.concatenate([r[0] for r in results], axis=1)
+        times, labels = self._people(subjects.present)
+        # An outcome's rows keep the subjects with no observations, which this has no entry for.
+        shared = subjects.present.all() or not any(
+            subjects.dim in parts[0].naming.dims[n] for n in rows
+        )
+        dim = subjects.dim if shared else f"{subjects.dim}_observed"
+        marginal = values if np.all(times == 1) else np.repeat(values, times, axis=1)
+        return dataset(
+            parts, {name: marginal} | arrays, lead, dims | {name: [dim]}, coords | {dim: labels}
+        )
+
+    def _replicates(self, part: Part, params: Arrays, result: Any, seed: list[int]) -> Arrays:
+        """Draw a part's outcomes again, for each of its people."""
+        count, copies, names = len(result[0]), _copies(part), drawn_outcomes(part)
+        values = {name: np.repeat(a, copies, axis=0) for name, a in params.items()}
+        if self._wanted.predictive == "same" and copies == 1:
+            values |= {name: result[2]["value", name] for name in part.proved.units}
+        elif self._wanted.predictive == "same":
+            effects = part.traced.select("value", part.proved.units)
+            found = Recovery(part, effects, likelihood=False, copies=copies)(
+                params, count, [*seed, 2]
+            )
+            values |= {name: a.reshape(-1, *a.shape[2:]) for name, a in found[2].items()}
+        drawn = redraw(
+            part, values, count * copies, [*seed, 1], names, copies if copies > 1 else None
+        )
+        for name in names:
+            by_copy = _blanked(drawn[name], part.traced.masked(name))
+            by_copy = by_copy.reshape(count, copies, *by_copy.shape[1:])
+            expansion = Expansion.of(part, name)
+            drawn[name] = by_copy[:, 0] if expansion is None else expansion.picked(by_copy)
+        return drawn
 
     def __call__(
         self, params: Arrays, stats: Arrays, facts: Mapping[str, Any], seed: int, bar: Any
     ) -> Any:
         """Return the container, for parameters and statistics by chain and draw."""
-        parts, part, lead = self._parts, self._part, next(iter(params.values())).shape[:2]
+        parts, lead = self._parts, next(iter(params.values())).shape[:2]
         count = lead[0] * lead[1]
         flat, stats = (
             {k: v.reshape(count, *v.shape[2:]) for k, v in a.items()} for a in (params, stats)
@@ -187,42 +240,20 @@ class Completion:
         results = [
             recover(flat, count, s, bar) for recover, s in zip(self._recoveries, seeds, strict=True)
         ]
-        found = {key: self._joined(key[1], [r[2][key] for r in results]) for key in results[0][2]}
-        values, rows = (
-            {n: a for (what, n), a in found.items() if what == w} for w in ("value", "data")
-        )
-        observed = [
-            name
-            for name in part.traced.named("observed")
-            if part.traced.known("value", name) is not None
-        ]
-        data = {
-            name: self._joined(name, [p.traced.known("value", name) for p in parts], 0)
-            for name in observed
-        }
         groups = {
-            "posterior": self._dataset(
-                {name: flat[name] for name in part.visible("parameter")} | values, lead
-            ),
-            "sample_stats": self._dataset(stats, lead, dict.fromkeys(stats, ())).assign_attrs(
+            "posterior": dataset(parts, self._posterior(flat, results), lead),
+            "sample_stats": dataset(parts, stats, lead, dict.fromkeys(stats, ())).assign_attrs(
                 facts
             ),
-            "observed_data": self._dataset(
-                {name: np.array(value) for name, value in data.items()}, ()
-            ),
+            "observed_data": self._observed(),
         }
         if self._wanted.per_subject:
-            groups["log_likelihood"] = self._log_likelihood(results, rows, lead)
+            groups["log_likelihood"] = self._log_likelihood(results, lead)
         if self._wanted.predictive:
-            held = self._wanted.predictive == "same"
             drawn = [
-                redraw(
-                    p, flat | {n: r[2]["value", n] for n in p.proved.units if held}, count, [*s, 1]
-                )
+                self._replicates(p, flat, r, s)
                 for p, r, s in zip(parts, results, seeds, strict=True)
             ]
-            outcomes = {
-                n: self._joined(n, [d[n] for d in drawn]) for n in part.traced.named("observed")
-            }
-            groups["posterior_predictive"] = self._dataset(outcomes, lead)
+            arrays, dims, coords = self._by_rows({n: [d[n] for d in drawn] for n in drawn[0]}, 1)
+            groups["posterior_predictive"] = dataset(parts, arrays, lead, dims, coords)
         return container({name: group for name, group in groups.items() if group.data_vars})

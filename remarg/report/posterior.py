@@ -26,6 +26,16 @@ _STATISTICS = {
 }
 
 
+def _with_depths(stats: Mapping[str, np.ndarray], most: int | None) -> dict[str, np.ndarray]:
+    """Add each tree's depth, which a tree of n steps has if 2 ** (depth - 1) <= n < 2 ** depth."""
+    found = dict(stats)
+    if "n_steps" in stats:
+        found["tree_depth"] = np.log2(np.maximum(stats["n_steps"], 1)).astype(int) + 1
+        if most is not None:
+            found["reached_max_treedepth"] = found["tree_depth"] >= most
+    return found
+
+
 def nuts(
     lik: Likelihood,
     *,
@@ -44,7 +54,8 @@ def nuts(
 
     The chains start about the mode, with the inverse Hessian as their metric, and adapt fully only
     if that proves a poor guide. They run on a cheap rule, which is checked on the kept draws. After
-    a divergence they run once more, with smaller steps.
+    a divergence they run once more, with smaller steps. Where the search finds several modes that
+    are not relabellings of one another, the chains jump between them.
 
     Parameters
     ----------
@@ -55,8 +66,8 @@ def nuts(
     predictive
         Add posterior predictive draws, for the "same" subjects or for "new" ones.
     rows
-        Add each observed site's conditional log likelihood, row by row. Masked rows are left
-        out, and `counts` are expanded.
+        Add each observed site's conditional log likelihood, row by row. Masked rows are NaN,
+        and `counts` are expanded.
 
     Returns
     -------
@@ -82,10 +93,17 @@ def nuts(
             "sampler, tighten the priors, or raise target_accept_prob.",
             stacklevel=2,
         )
+    stats = _with_depths(run.stats, max_tree_depth)
+    if deepest := int(stats["reached_max_treedepth"].sum()):
+        warnings.warn(
+            f"{deepest} of {count} draws reached the greatest tree depth, so the chains may move "
+            "slowly. Raise max_tree_depth, or reparameterise the model.",
+            stacklevel=2,
+        )
     with tqdm(
         total=count * len(lik.parts), desc="effects", disable=not progress_bar, leave=False
     ) as bar:
-        return complete(run.params, run.stats, run.facts, seed, bar)
+        return complete(run.params, stats, run.facts, seed, bar)
 
 
 def _require_same_posterior(lik: Likelihood, mcmc: Any) -> None:
@@ -107,7 +125,7 @@ def _require_same_posterior(lik: Likelihood, mcmc: Any) -> None:
         z = space.join({n: np.reshape(state.z[n], (len(energies), -1))[chain] for n in names})
         value = np.nan
         if len(z) == len(space.sites):
-            value = total(z, total.efforts[-1], gradient=False).value
+            value = total(z, total.efforts[-1], gradient=False).value - space.log_stand_in(z)
         if not abs(value + energy) < allowed + 1e-9 * abs(energy):
             raise StructureError(
                 "The run was on another model or other data: its last log posterior is "
@@ -133,6 +151,8 @@ def to_arviz(
     part = require_likelihood(lik)
     if getattr(mcmc, "last_state", None) is None:
         raise StructureError("to_arviz takes a numpyro MCMC object that has been run.")
+    if np.max(getattr(mcmc.last_state, "i", np.inf)) <= mcmc.num_warmup:
+        raise StructureError("The run has only warmed up, so it has no draws. Call mcmc.run.")
     require_whole(seed=seed)
     _require_same_posterior(lik, mcmc)
     extra = mcmc.get_extra_fields(group_by_chain=True)
@@ -146,4 +166,4 @@ def to_arviz(
     params, count = stacked(part, {n: a.reshape(-1, *a.shape[2:]) for n, a in chains.items()})
     params = {name: values.reshape(*lead, *values.shape[1:]) for name, values in params.items()}
     complete = Completion(lik.parts, Wanted(per_subject, predictive, rows), count)
-    return complete(params, stats, {}, seed, None)
+    return complete(params, _with_depths(stats, None), {}, seed, None)

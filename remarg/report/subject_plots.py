@@ -7,16 +7,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from remarg.analysis.prediction import Changes, predict, typical
+from remarg.analysis.arguments import Changes
+from remarg.analysis.prediction import predict
 from remarg.analysis.recovery import one
-from remarg.analysis.sources import Params, Source
-from remarg.analysis.targets import NAME, Target
+from remarg.analysis.scenarios import NAME
+from remarg.analysis.sources import Params, Source, typical
+from remarg.analysis.targets import Target
 from remarg.errors import StructureError
 from remarg.inference.fit import Fit
 from remarg.likelihood import effects, variants
 from remarg.likelihood.likelihood import Likelihood
 from remarg.likelihood.part import Part
-from remarg.model.tracing import unknown_site
+from remarg.model.call import unknown_site
 from remarg.report import drawing
 from remarg.report.drawing import BLUE, GREY, ORANGE, RED
 

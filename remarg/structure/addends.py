@@ -27,6 +27,12 @@ class Addend:
         return var
 
 
+def summands(graph: Graph, var: Var) -> list[Var]:
+    """Return the arrays behind a term: itself or, if it is a sum taken to the end, its rows."""
+    found = split(graph, var, lambda inner: graph.size(inner) > 1)
+    return [addend.var for addend in found]
+
+
 def split(graph: Graph, var: Var, is_single: Callable[[Var], bool]) -> list[Addend]:
     """Write the sum of an array's elements as a sum over arrays that pass `is_single`.
 
@@ -41,7 +47,7 @@ def split(graph: Graph, var: Var, is_single: Callable[[Var], bool]) -> list[Adde
         return () if times <= 1 else (("mul", graph.constant(times)),)
 
     op = graph.producer.get(var)
-    if op is None or is_single(var):
+    if op is None or not op.inputs or is_single(var):
         return [Addend(var)]
     first, last = op.inputs[0], op.inputs[-1]
     if op.name in _KEEP_THE_SUM:

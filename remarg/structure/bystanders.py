@@ -39,6 +39,31 @@ def _filled(fact: Fact) -> Fact:
     return Fact(labels)
 
 
+def by_line(owner: np.ndarray, axis: int) -> np.ndarray | None:
+    """Return the subject at each index along an axis, or -1; or None if some index has two."""
+    lines = np.moveaxis(owner, axis, 0).reshape(owner.shape[axis], -1)
+    found = lines.max(axis=1)
+    return found if np.all((lines == found[:, None]) | (lines < 0)) else None
+
+
+def along(lines: np.ndarray, axis: int, rank: int) -> np.ndarray:
+    """Shape a vector to broadcast along one axis of an array."""
+    return lines.reshape([-1 if a == axis else 1 for a in range(rank)])
+
+
+def imputes(graph: Graph, term: Var) -> bool:
+    """Tell whether effects fill the gaps in a column of data on their way to a term."""
+    for op in graph.needed([term]):
+        merged = {"scatter": op.inputs[:1], "concatenate": op.inputs, "select_n": op.inputs[1:]}
+        if op.outputs[0] in graph.varying and (
+            op.name != "select_n" or op.inputs[0] in graph.values
+        ):
+            known = [graph.values[var] for var in merged.get(op.name, ()) if var in graph.values]
+            if any(len(np.unique(value)) > 1 for value in known):
+                return True
+    return False
+
+
 def nominal_owners(
     graph: Graph, subjects: Mapping[Var, np.ndarray], terms: Sequence[Var]
 ) -> list[np.ndarray]:

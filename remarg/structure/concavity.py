@@ -26,6 +26,8 @@ def _sign(graph: Graph, var: Var, depth: int = _DEPTH) -> float:
         value = host.compact(graph.values[var])
         return 1 if (value >= 0).all() else -1 if (value <= 0).all() else nan
     op = graph.made_by(var, "exp", "mul", "div", *_MOVES)
+    if op is not None and (op.params.get("fill_value") or 0) < 0:
+        return nan
     if op is None or op.name == "exp" or not depth:
         return 1 if op and op.name == "exp" else nan
     factors = op.inputs[:1] if op.name in _MOVES else op.inputs

@@ -67,7 +67,7 @@ def _step(graph: Graph, op: Op, inputs: list[float]) -> list[float]:
 
 def _straight(graph: Graph, op: Op, inputs: list[float]) -> float:
     name = op.name
-    if name in _LINEAR or (name == "convert_element_type" and graph.is_real(op.outputs[0])):
+    if name in _LINEAR or (name == "convert_element_type" and op.params["new_dtype"] == np.float64):
         return max(inputs)
     if name in _LINEAR_IN:
         others = list(inputs)

@@ -1,7 +1,7 @@
 """Merge the sites' units into grouping factors, and find how the factors nest or cross."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 import numpy as np
@@ -38,6 +38,13 @@ class Factor:
     parent: Array | None = None
     subject: Array = field(default_factory=lambda: np.zeros(0, int))
 
+    def count_used(self, terms: Sequence[int]) -> int:
+        """Count the units that are behind some element of these terms."""
+        used = np.zeros(self.size + 1, bool)
+        for owner in (self.owners[i] for i in terms if self.owners[i] is not None):
+            used[owner] = True
+        return int(used[:-1].sum())
+
 
 @dataclass(frozen=True)
 class Grouping:
@@ -73,6 +80,11 @@ def _function(keys: Array, values: Array, size: int) -> Array | None:
     table = np.full(size, -1, np.int32)
     table[keys] = values
     return table if np.array_equal(table[keys], values) else None
+
+
+def is_within(inner: Factor, outer: Factor) -> bool:
+    """Tell whether each unit of one factor meets at most one unit of another."""
+    return _function(*_links(inner.owners, outer.owners), inner.size) is not None
 
 
 def _adopt(host: Factor, table: Array, lonely: Array) -> Array:
@@ -195,6 +207,18 @@ def group(
     if _nest(factors, terms, units):
         return Grouping(factors, False, factors[0].size)
     return Grouping(factors, True, _blocks(factors))
+
+
+def renumbered(grouping: Grouping, table: Array, size: int) -> Grouping:
+    """Return a nested design whose subject i is now `table[i]` of `size`; the rest are empty."""
+    outer, *inner = grouping.factors
+    sites = {name: table[index] for name, index in outer.sites.items()}
+    owners = [None if owner is None else follow(owner, table) for owner in outer.owners]
+    factors = [Factor(size, sites, owners, outer.plates, None, np.arange(size))]
+    for depth, factor in enumerate(inner):
+        parent = factor.parent if depth else table[factor.parent]
+        factors.append(replace(factor, parent=parent, subject=table[factor.subject]))
+    return Grouping(factors, False, size)
 
 
 def _units_in_use(terms: Sequence[Term]) -> Callable[[Factor], int]:

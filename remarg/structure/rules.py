@@ -26,6 +26,7 @@ MOVES = frozenset(host.MOVES)
 # The moves whose every element is one of their first input's.
 PICKS = ("broadcast_in_dim", "gather", "reshape", "slice", "squeeze", "transpose")
 REDUCTIONS = frozenset(host.REDUCTIONS) | {"argmax", "argmin", "reduce_xor"}
+SCATTERS = ("scatter", *(f"scatter-{how}" for how in ("add", "apply", "max", "min", "mul", "sub")))
 _CUMULATIVE = frozenset({"cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"})
 _MATRIX = frozenset({"cholesky", "eig", "eigh", "lu", "qr", "svd"})
 
@@ -100,7 +101,8 @@ def _scatter(step: Step) -> list[Array]:
     params = step.op.params
     if step.op.name == "scatter":
         target = host.scatter(None, target, known, np.zeros_like(updates), **params)
-    return [host.scatter(np.maximum, target, known, updates, **params)]
+    # An index that the data decide has labels only when a fault in the data is being followed.
+    return [join(host.scatter(np.maximum, target, known, updates, **params), everything([index]))]
 
 
 def _dot(step: Step) -> list[Array]:
@@ -139,7 +141,8 @@ def _per_batch(trailing: int) -> Callable[[Step], list[Array]]:
 
 
 def _sort(step: Step) -> list[Array]:
-    merged = join(*(across(a, [step.op.params["dimension"]], True) for a in step.labels))
+    axis = step.op.params["axis" if step.op.name == "top_k" else "dimension"]
+    merged = join(*(across(a, [axis], True) for a in step.labels))
     return [merged] * len(step.shapes)
 
 
@@ -149,9 +152,7 @@ RULES: dict[str, Callable[[Step], list[Array]]] = {
     **dict.fromkeys(REDUCTIONS, lambda step: [across(step.labels[0], step.op.params["axes"])]),
     **dict.fromkeys(_CUMULATIVE, _cumulative),
     **dict.fromkeys(_MATRIX, _per_batch(2)),
-    **dict.fromkeys(
-        ["scatter", *(f"scatter-{how}" for how in ("add", "sub", "mul", "min", "max"))], _scatter
-    ),
+    **dict.fromkeys(SCATTERS, _scatter),
     "dot_general": _dot,
     "dynamic_slice": _dynamic,
     "dynamic_update_slice": _dynamic,
@@ -159,6 +160,6 @@ RULES: dict[str, Callable[[Step], list[Array]]] = {
     "lu_pivots_to_permutation": _per_batch(1),
     "optimization_barrier": lambda step: list(step.labels),
     "sort": _sort,
-    "top_k": _per_batch(1),
+    "top_k": _sort,
     "triangular_solve": _triangular_solve,
 }

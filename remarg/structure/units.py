@@ -78,6 +78,10 @@ class Term:
 class Coupled(StructureError):
     """A term touches two units of one site."""
 
+    def __init__(self, message: str, site: str = "") -> None:
+        super().__init__(message)
+        self.site = site
+
 
 class Proof:
     """The walk that labels each element with the lowest and highest index along each axis."""
@@ -210,7 +214,8 @@ class Proof:
             f"The likelihood does not factorise over subjects: {where} depends on {which}. "
             "Centring on the mean, a random walk and a row shared by two subjects all do this. "
             f"Give each term one subject's effects, or leave {name!r} to the sampler. If {name!r} "
-            "is the vector of a single subject, declare it inside a plate of size 1."
+            "is the vector of a single subject, declare it inside a plate of size 1.",
+            site,
         )
 
     def _unit_of(self, var: Var, name: str, units: Units) -> np.ndarray:

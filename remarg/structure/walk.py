@@ -13,7 +13,7 @@ from remarg.structure import rules
 from remarg.structure.rules import NONE
 
 Labels = dict[Hashable, np.ndarray]
-_MOST_UNROLLED = 300_000  # steps of a scan that are followed one by one
+MOST_UNROLLED = 300_000  # steps of a scan that are followed one by one
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,10 @@ class Walk:
         self.obstacles: set[str] = set()
         self._bodies: dict[int, tuple[Graph, list[Var], list[Var]]] = {}
         facts = {var: Fact(labels, graph.values.get(var)) for var, labels in seeds.items()}
-        self._facts = self._run(graph, graph.needed(outputs), facts)
+        self._facts = self._run(graph, self._steps(graph, outputs), facts)
+
+    def _steps(self, graph: Graph, outputs: Sequence[Var]) -> Sequence[Op]:
+        return graph.needed(outputs)
 
     def labels(self, var: Var) -> Labels:
         return self._facts.get(var, Fact()).labels
@@ -114,7 +117,9 @@ class Walk:
 
     def _call(self, jaxpr: Any, inputs: Sequence[Fact]) -> list[Fact]:
         graph, variables, outputs = self._body(jaxpr)
-        facts = self._run(graph, graph.ops, dict(zip(variables, inputs, strict=True)))
+        facts = self._run(
+            graph, self._steps(graph, outputs), dict(zip(variables, inputs, strict=True))
+        )
         return [facts.get(var) or Fact({}, graph.values.get(var)) for var in outputs]
 
     def _control_flow(self, op: Op, inputs: list[Fact], shapes: list[Shape]) -> list[Fact] | None:
@@ -126,6 +131,8 @@ class Walk:
             first = lengths.matvec + lengths.vecmat
             given = inputs[first : first + lengths.solve] + inputs[sum(lengths) :]
             return self._call(params["jaxprs"].solve, given)
+        if op.name == "cond" and inputs[0].value is not None and not inputs[0].labels:
+            return self._call(params["branches"][int(inputs[0].value)], inputs[1:])
         if op.name == "cond":
             branches = [self._call(branch, inputs[1:]) for branch in params["branches"]]
             return [
@@ -166,7 +173,7 @@ class Walk:
         fixed, carried = jaxprs.scan_counts(params)
         constants, carry, xs = inputs[:fixed], inputs[fixed:][:carried], inputs[fixed + carried :]
         jaxpr, length = params["jaxpr"], params["length"]
-        if not 0 < length * len(self._body(jaxpr)[0].ops) <= _MOST_UNROLLED:
+        if not 0 < length * len(self._body(jaxpr)[0].ops) <= MOST_UNROLLED:
             self.obstacles.add(f"a scan of {length} rounds is too long to follow round by round")
             xs = [_each(x, lambda labels: rules.across(labels, [0])) for x in xs]
             carry = self._settle(lambda c: self._call(jaxpr, constants + c + xs), carry, shapes)

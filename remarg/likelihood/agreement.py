@@ -1,0 +1,115 @@
+"""What the parts of one likelihood must agree on, and the terms that they all repeat."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from remarg.errors import StructureError
+from remarg.likelihood.part import Part
+from remarg.model.edits import differ
+from remarg.model.rows import Unplaced
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What other parts and processes need to know of one part.
+
+    Attributes
+    ----------
+    priors, derived, loose
+        By site, at one value of the parameters: their values and priors, the deterministic sites
+        that no effect reaches, and the terms of no subject.
+    """
+
+    shapes: Mapping[str, tuple[int, ...]]
+    method: tuple[object, ...]
+    labels: np.ndarray | None
+    size: int
+    people: int
+    weighted: bool
+    unplaced: Sequence[Unplaced]
+    priors: Mapping[str, np.ndarray]
+    derived: Mapping[str, np.ndarray]
+    loose: Mapping[str, np.ndarray]
+
+    @classmethod
+    def of(cls, part: Part) -> "Facts":
+        traced, rows, names = part.traced, part.rows, part.visible("parameter", "param")
+        independent = [name for name in names if not traced.varies("prior", name)]
+        terms = {i: part.proved.terms[i].var for i in rows.owners if rows.loose(i).any()}
+        pieces = [(rows.sites[i], a[rows.loose(i)]) for i, a in traced.somewhere(terms).items()]
+        priors, values = (
+            traced.somewhere(traced.select(w, independent)) for w in ("prior", "value")
+        )
+        return cls(
+            {name: traced.sites[name].shape for name in names},
+            (sorted(part.proved.units), part.options.rule, part.options.tol),
+            part.subjects.labels if part.subjects.dim in part.naming.coords else None,
+            len(part.subjects),
+            part.subjects.people,
+            part.subjects.weights is not None,
+            rows.unplaced,
+            {name: np.append(value, priors.get(name, ())) for name, value in values.items()},
+            traced.somewhere(traced.select("value", part.visible("deterministic"))),
+            {site: np.hstack([a for name, a in pieces if name == site]) for site, _ in pieces},
+        )
+
+
+def _alike(arrays: Sequence[np.ndarray]) -> bool:
+    return all(a.shape == arrays[0].shape and not differ(a, arrays[0]).any() for a in arrays)
+
+
+def differing(found: Sequence[Mapping[str, np.ndarray]]) -> list[str]:
+    """Return the sites whose arrays are not the same in all the parts that have them."""
+    names = dict.fromkeys(name for part in found for name in part)
+    return [name for name in names if not _alike([part[name] for part in found if name in part])]
+
+
+def repeated(parts: Sequence[Facts]) -> list[frozenset[str]]:
+    """Return for each part the terms of no subject that an earlier part has counted already."""
+    own, seen, found = set(differing([part.loose for part in parts])), set[str](), []
+    for part in parts:
+        found.append(frozenset(seen & part.loose.keys()))
+        seen |= part.loose.keys() - own
+        for site in part.unplaced:
+            if site.likely and site.site in found[-1]:
+                raise site.refusal("whether they count once or in every part")
+    return found
+
+
+def statistic_refusal(what: str) -> StructureError:
+    return StructureError(
+        f"{what} depends on a statistic of the rows, such as a mean, a maximum or a numbering of "
+        "levels, which each part would take for itself. Compute it from all the data beforehand, "
+        "and pass it to the model."
+    )
+
+
+def check_agreement(parts: Sequence[Facts]) -> None:
+    first = parts[0]
+    for number, part in enumerate(parts):
+        for name in first.shapes.keys() | part.shapes.keys():
+            shapes = first.shapes.get(name), part.shapes.get(name)
+            if shapes[0] != shapes[1]:
+                raise StructureError(
+                    f"Parameter {name!r} has shape {shapes[0]} in part 0 but {shapes[1]} in part "
+                    f"{number}. Pass its size to the model as an argument, instead of computing it "
+                    "from the rows of a part."
+                )
+        if part.method != first.method or (part.labels is None) != (first.labels is None):
+            raise StructureError(
+                f"Parts 0 and {number} differ in their effects, `rule` or `tol`, or only one names "
+                "its subjects. Bind every part from the same `marginalize`."
+            )
+    for name in differing([part.priors for part in parts]):
+        raise statistic_refusal(f"The prior of {name!r} differs between the parts, as if it")
+    named = [part.labels for part in parts if part.labels is not None]
+    if named and (twice := pd.Series(np.concatenate(named)).duplicated().to_numpy()).any():
+        label = np.concatenate(named)[twice.argmax()]
+        where = [number for number, labels in enumerate(named) if label in list(labels)]
+        raise StructureError(
+            f"Subject {label} is in parts {where}. Split the data by subject, so that all the rows "
+            "of each are in one part."
+        )

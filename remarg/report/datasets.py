@@ -1,0 +1,65 @@
+"""Arrays by site as xarray datasets, under names and labels that a netCDF file can hold."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from remarg.errors import StructureError
+from remarg.likelihood.parts import Parts
+
+_RESERVED = ("chain", "draw")
+
+
+def require_free_names(names: Sequence[str]) -> None:
+    """Refuse a site that arviz would take for one of its own dimensions."""
+    for name in filter(_RESERVED.__contains__, names):
+        raise StructureError(f"arviz reserves the name {name!r}. Give that site another name.")
+
+
+def text(label: Any) -> str:
+    return ", ".join(map(str, label)) if isinstance(label, tuple) else str(label)
+
+
+def _storable(labels: np.ndarray) -> np.ndarray:
+    """Return labels as they are if they are numbers, times or text, and otherwise as text."""
+    return np.array(list(map(text, labels))) if labels.dtype == object else labels
+
+
+def dataset(
+    parts: Parts,
+    arrays: Mapping[str, np.ndarray],
+    lead: tuple[int, ...],
+    dims: Mapping[str, Sequence[str | None]] | None = None,
+    coords: Mapping[str, np.ndarray] | None = None,
+) -> Any:
+    """Return some arrays as a group of the container.
+
+    Parameters
+    ----------
+    lead
+        The numbers of chains and draws, which share the arrays' first axis; or () for data.
+    dims, coords
+        These take the place of the model's own.
+    """
+    import xarray
+
+    naming, subjects, variables = parts[0].naming, parts.subjects, {}
+    known = {**naming.coords, subjects.dim: subjects.labels, **(coords or {})}
+    sizes, labels = {dim: len(values) for dim, values in known.items()}, {}
+    for name, values in arrays.items():
+        shape, saved = values.shape[bool(lead) :], naming.saved(name)
+        given = (dims or {}).get(name, naming.dims.get(name, []))
+        names = list(_RESERVED) if lead else []
+        for axis, size in enumerate(shape):
+            dim, own = given[axis] if axis < len(given) else None, f"{saved}_dim_{axis}"
+            if dim and dim not in arrays and sizes.setdefault(dim, size) == size:
+                shown = naming.saved(dim) + "_" * (dim in _RESERVED)
+                own = own if shown in names else shown
+                if dim in known and own == shown:
+                    labels[own] = _storable(known[dim])
+            names.append(own)
+        variables[saved] = (names, values.reshape(*lead, *shape))
+    found = xarray.Dataset(variables, attrs={"inference_library": "numpyro, through remarg"})
+    positions = {dim: np.arange(size) for dim, size in found.sizes.items()}
+    return found.assign_coords(positions | labels)
