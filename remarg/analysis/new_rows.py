@@ -188,7 +188,10 @@ def _numbers_levels(scenario: Scenario, base: Call, new: Call, found: _Compariso
 
 
 def _require_same_codes(found: _Comparison, effects: Collection[str]) -> None:
-    grown = any(found.both.shapes[name] != found.old.shapes[name] for name in effects)
+    shapes = [
+        [run.shapes[name] for run in (found.old, found.alone, found.both)] for name in effects
+    ]
+    grown = any(np.any(both > np.maximum(old, alone)) for old, alone, both in shapes)
     if grown or not found.agrees(effects):
         raise StructureError(
             "The model numbers the subjects itself, so these rows would get other subjects' "

@@ -27,6 +27,7 @@ _CONTENDING = 15.0  # a rough climb that ends this far below the best is not fin
 _NEGLIGIBLE = 8.0  # the log of the ratio of masses past which a mode is left out
 _APART = 3.0  # sds between two modes; nearer ones are within a trajectory's reach
 _LEVEL = 0.05  # the difference in height that the search leaves between two relabellings
+_MOST_AXES, _SCAN = 6, 24  # the coordinates that are searched one by one, and the points on each
 _DEGREES = 5.0  # of the t densities behind the shares, whose tails keep the borders gentle
 
 
@@ -53,6 +54,49 @@ def finished(search: Search) -> Mode | None:
         if not search.pinned.any():
             return Mode(search.point, shortened(search.metric.basis, search.bounded, 2.0))
     return None
+
+
+def mirrored(search: Search, sites: np.ndarray) -> list[Search]:
+    """Return searches from a mode's mirror images, where a valley lies between.
+
+    A loading, or the scale of a symmetric effect, fits as well with the other sign.
+    """
+    z, objective, found = search.point.z, search.objective, []
+    flips = [~search.bounded, *(sites == name for name in dict.fromkeys(sites))]
+    for flip in np.unique([*flips, *np.eye(len(z), dtype=bool)[:_MOST_AXES]], axis=0):
+        image = objective(np.where(flip, -z, z), search.effort)
+        if image.value > search.point.value - _CONTENDING:
+            middle = objective(np.where(flip, 0, z), search.effort, gradient=False)
+            found += [Search(search.problem, image, search.rung)] * bool(middle.value < image.value)
+    return found
+
+
+def _prior_range(space: Space, z: np.ndarray, j: int) -> np.ndarray:
+    """Return evenly spaced values of a coordinate, over those that its prior leaves plausible."""
+    reaches = np.geomspace(0.25, 64, 17)
+    tried = z[j] + np.concatenate([-reaches[::-1], [0], reaches])
+    points = [np.where(np.arange(len(z)) == j, value, z) for value in tried]
+    logs = np.nan_to_num([space.log_prior(p) + space.log_jacobian(p) for p in points], nan=-np.inf)
+    plausible = tried[logs >= logs.max() - _NEGLIGIBLE]
+    return np.linspace(plausible.min(), plausible.max(), _SCAN)
+
+
+def along_axes(search: Search, space: Space) -> list[Search]:
+    """Return rough climbs from the highest other peaks on lines through a mode, as of a period."""
+    z, objective, peaks = search.point.z, search.objective, []
+    for j in range(min(len(z), _MOST_AXES)):
+        line = np.sort(np.append(_prior_range(space, z, j), z[j]))
+        points = np.where(np.arange(len(z)) == j, line[:, None], z)
+        values = np.array([objective(p, search.effort, gradient=False).value for p in points])
+        inner = (values[1:-1] > values[:-2]) & (values[1:-1] > values[2:]) & (line[1:-1] != z[j])
+        peaks += [(values[k], points[k]) for k in 1 + np.flatnonzero(inner)]
+    peaks.sort(key=lambda peak: -peak[0])
+    starts = [objective(point, search.effort) for _, point in peaks[:_MOST_AXES]]
+    found = [Search(search.problem, p, search.rung) for p in starts if np.isfinite(p.value)]
+    for other in found:
+        other.metric = search.metric
+        other.ascend(1e-2, most=30)
+    return found
 
 
 def _is_relabelling(space: Space, mode: Mode, other: Mode) -> bool:

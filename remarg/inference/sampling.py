@@ -11,11 +11,11 @@ from remarg.inference import chains, cheap_rule, shape
 from remarg.inference.chains import BLOCK
 from remarg.inference.cheap_rule import AIMED, ALLOWED, tail_points
 from remarg.inference.fitting import problem, starting_point
-from remarg.inference.modes import Mode, distinct, finished
+from remarg.inference.modes import Mode, along_axes, distinct, finished, mirrored
 from remarg.inference.objective import Point, Total
 from remarg.inference.search import Failed
 from remarg.inference.space import Space
-from remarg.inference.starts import climbs, mirrored
+from remarg.inference.starts import climbs
 from remarg.inference.target import Target, target_of
 from remarg.inference.warmup import Ensemble
 from remarg.likelihood.parts import Parts
@@ -57,7 +57,8 @@ def _guess(total: Total, start: Any) -> tuple[list[Mode], bool]:
         ) from None
     if (first := finished(best)) is None:
         return [Mode(best.first, np.eye(len(z)) / np.sqrt(total.size))], False
-    return distinct(space, first, others and [*others, *mirrored(best, space.sites)]), True
+    others += along_axes(best, space) if others else []
+    return distinct(space, first, [*others, *mirrored(best, space.sites)]), True
 
 
 def _beyond(

@@ -47,11 +47,3 @@ def climbs(problem: Problem, start: np.ndarray, tries: int) -> list[Search]:
             best = other if other.point.value > best.point.value + 0.05 else best
             searches.append(other)
     return sorted(searches, key=lambda search: search is not best)
-
-
-def mirrored(search: Search, sites: np.ndarray) -> list[Search]:
-    """Return searches from a point's mirror images, as a loading's other sign would be."""
-    point, free = search.point, ~search.bounded
-    flips = [free, *(free & (sites == name) for name in dict.fromkeys(sites[free]))]
-    images = [search.objective(np.where(flip, -point.z, point.z), search.effort) for flip in flips]
-    return [Search(search.problem, z, search.rung) for z in images if np.isfinite(z.value)]

@@ -172,7 +172,7 @@ class Part:
         factors, data = self.proved.grouping.factors, self.proved.numbers(["data"])
         if len(factors) < 2:
             return int(self.subjects.present.sum())
-        return max(factor.count_used(data) for factor in factors)
+        return max(int(factor.used(data).sum()) for factor in factors)
 
     def visible(self, *kinds: str) -> tuple[str, ...]:
         """Return the sites of some kinds that no effect reaches.

@@ -13,12 +13,13 @@ from typing import Any
 
 import jax
 import numpy as np
+import pandas as pd
 
 from remarg.model.arguments import as_array, is_column, is_table, numbers_in
 
 _OF_THE_ARRAY = frozenset(["base", "dtype", "flags", "ndim", "shape", "size", "strides", "view"])
 # The kinds of object that lead from a column to another, as in `x.groupby(g).transform("mean")`.
-_ACCESSORS = ("Accessor", "Expanding", "GroupBy", "Indexer", "Rolling")
+_ACCESSORS = ("Accessor", "Expanding", "GroupBy", "Indexer", "Properties", "Rolling")
 
 
 def _each(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -62,6 +63,7 @@ class Column(np.ndarray):
     """The values of a column or a table, with the object that they came from."""
 
     _source: Any = None
+    __array_priority__ = 101  # it takes on a pandas Timestamp, which has 100, but not a JAX tracer
 
     def __getattribute__(self, name: str) -> Any:
         if name.startswith("_") or name in _OF_THE_ARRAY:
@@ -117,13 +119,21 @@ class _Accessor:
 
 
 def for_jax(value: Any, *, columns: bool = True, tables: bool = False) -> Any:
-    """Put a `Column` in place of each masked array, numeric column and table, at any depth."""
+    """Put a `Column` in place of each masked array, at any depth.
+
+    Parameters
+    ----------
+    columns, tables
+        Whether to replace numeric columns too, and tables and the columns of text or dates.
+    """
 
     def adapt(item: Any) -> Any:
         if type(item).__module__.startswith("pandas") and type(item).__name__.endswith(_ACCESSORS):
             return _Accessor(item)
         array = None
-        if tables and is_table(item):
+        # pandas would not find the order of a factor's levels in an array.
+        levelled = isinstance(getattr(item, "dtype", None), pd.CategoricalDtype)
+        if tables and (is_table(item) or (is_column(item) and not levelled)):
             array = as_array(item)
         elif np.ma.isMaskedArray(item) or (columns and is_column(item)):
             array = numbers_in(item)

@@ -160,10 +160,14 @@ class Rows:
 
     def _effects(self) -> Iterator[tuple[np.ndarray, Dims]]:
         """Yield the subject of each element of each effect, with the names of its axes."""
-        for factor in self._proved.grouping.factors:
+        grouping = self._proved.grouping
+        for depth, factor in enumerate(grouping.factors):
+            subject = factor.subject
+            if depth and not grouping.crossed:  # an inner unit with no rows was put anywhere
+                subject = np.where(factor.used(list(self.owners)), subject, -1)
             for name, index in factor.sites.items():
                 shape = self._proved.traced.sites[name].shape
-                owner = self._proved.units[name].spread(factor.subject[index], shape)
+                owner = self._proved.units[name].spread(subject[index], shape)
                 yield owner, tuple(self._naming.dims[name])
 
     @cached_property

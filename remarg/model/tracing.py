@@ -139,11 +139,15 @@ def _record(call: Call, choices: Choices, recorders: list[Recorder]) -> Any:
 def _forms(call: Call) -> list[Call]:
     """Return the ways to run a model, from numpyro's own to those that help it the most."""
     leaves = jax.tree.leaves((call.args, dict(call.kwargs)))
-    has_table = any(map(arguments.is_table, leaves))
-    helped = [(False, False)] + [(True, False)] * any(map(arguments.is_column, leaves))
+    has_column, has_table = (
+        any(map(is_one, leaves)) for is_one in (arguments.is_column, arguments.is_table)
+    )
+    helped = (
+        [(False, False)] + [(True, False)] * has_column + [(True, True)] * (has_column or has_table)
+    )
     forms = [
         replace(call, eager=eager, columns=columns, tables=tables)
-        for eager, (columns, tables) in product((False, True), helped + [(True, True)] * has_table)
+        for eager, (columns, tables) in product((False, True), helped)
     ]
     # A call that has run before is tried first as it ran then.
     return sorted(

@@ -36,12 +36,6 @@ def layers(fn: Any) -> Iterator[Any]:
 def trials_of(fn: Any) -> Any:
     """Return the number of trials behind each element of a binomial or a multinomial, or None."""
     base = unwrap(fn)
-    if isinstance(base, dist.MixtureSameFamily):
-        trials = trials_of(base.component_distribution)
-        shape = base.component_distribution.shape()
-        return (
-            trials if trials is None else jnp.broadcast_to(trials, shape).max(-1 - base.event_dim)
-        )
     # A negative binomial has a total_count too, which is its size.
     if hasattr(base, "total_count") and hasattr(base.support, "upper_bound"):
         return jnp.expand_dims(jnp.asarray(base.total_count), range(-base.event_dim, 0))

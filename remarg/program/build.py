@@ -1,6 +1,7 @@
 """From a jaxpr to a graph."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -22,6 +23,12 @@ def mark(value: Any, name: str, *, varying: bool = False) -> Any:
 
 def _identity(x: Any) -> Any:
     return x
+
+
+def _transposing_broadcast(x: Any, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> Any:
+    """Write a broadcast that also permutes its axes as two steps that the rules know."""
+    ordered = x.transpose(np.argsort(broadcast_dimensions))
+    return jax.lax.broadcast_in_dim(ordered, shape, sorted(broadcast_dimensions))
 
 
 class Builder:
@@ -78,6 +85,8 @@ class Builder:
             return outputs
         if name == "cond" and inputs[0] in graph.values:
             return self.add(params["branches"][int(graph.values[inputs[0]])], inputs[1:])
+        if name == primitives.TRANSPOSING_BROADCAST:
+            return [self.inline(partial(_transposing_broadcast, **params), *inputs)]
         kinds = [(var.aval.shape, var.aval.dtype) for var in eqn.outvars]
         if name == "name" and params["name"].startswith((_STEADY, _VARYING)):
             (var,) = graph.emit(Op("mark", _identity, params, inputs), kinds, fold=False)

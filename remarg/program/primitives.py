@@ -9,6 +9,7 @@ from typing import Any
 
 from jax.lax import GatherScatterMode
 
+TRANSPOSING_BROADCAST = "broadcast_in_dim in this form"
 _SCATTER = "dimension_numbers mode update_consts"
 _READ = {
     "argmax": "axes index_dtype",

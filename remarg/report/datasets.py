@@ -59,7 +59,7 @@ def dataset(
                 if dim in known and own == shown:
                     labels[own] = _storable(known[dim])
             names.append(own)
-        variables[saved] = (names, values.reshape(*lead, *shape))
+        variables[saved] = (names, values.reshape((*lead, *shape)))
     found = xarray.Dataset(variables, attrs={"inference_library": "numpyro, through remarg"})
     positions = {dim: np.arange(size) for dim, size in found.sizes.items()}
     return found.assign_coords(positions | labels)

@@ -38,12 +38,12 @@ class Factor:
     parent: Array | None = None
     subject: Array = field(default_factory=lambda: np.zeros(0, int))
 
-    def count_used(self, terms: Sequence[int]) -> int:
-        """Count the units that are behind some element of these terms."""
-        used = np.zeros(self.size + 1, bool)
+    def used(self, terms: Sequence[int]) -> Array:
+        """Tell which units are behind some element of these terms."""
+        found = np.zeros(self.size + 1, bool)
         for owner in (self.owners[i] for i in terms if self.owners[i] is not None):
-            used[owner] = True
-        return int(used[:-1].sum())
+            found[owner] = True
+        return found[:-1]
 
 
 @dataclass(frozen=True)
@@ -94,8 +94,14 @@ def _adopt(host: Factor, table: Array, lonely: Array) -> Array:
     return table
 
 
-def _try_merge(host: Factor, guest: Factor, linked: bool) -> bool:
-    """Merge two factors whose units pair off, or that no term joins if not `linked`."""
+def _try_merge(host: Factor, guest: Factor, linked: bool, data: Sequence[int]) -> bool:
+    """Merge two factors whose units pair off, or that no term joins if not `linked`.
+
+    Parameters
+    ----------
+    data
+        The numbers of the observed terms.
+    """
     ours, theirs = _links(host.owners, guest.owners)
     table = _function(theirs, ours, guest.size)
     alike = host.size == guest.size and (
@@ -107,6 +113,8 @@ def _try_merge(host: Factor, guest: Factor, linked: bool) -> bool:
         table = np.arange(guest.size, dtype=np.int32)
     elif linked and not len(ours):
         return False
+    elif len(ours) and host.size > guest.size and host.used(data).sum() <= guest.used(data).sum():
+        return False  # the host is mostly idle, as imputations are, and belongs inside the guest
     table = _adopt(host, table, table < 0)
     host.sites.update({name: table[index] for name, index in guest.sites.items()})
     moved = [None if owner is None else follow(owner, table) for owner in guest.owners]
@@ -147,12 +155,9 @@ def _nest(factors: list[Factor], terms: Sequence[Term], units: Mapping[str, Unit
                 cells = np.indices([units[name].view[axis] for axis in units[name].axes])
                 by_plate = cells[units[name].plates.index(outer.plates[0])].ravel()
                 parent[index] = np.where(parent[index] < 0, by_plate, parent[index])
-        observed = np.zeros(inner.size + 1, bool)
-        for term, owner in zip(terms, inner.owners, strict=True):
-            if owner is not None and term.role in OUTCOME_ROLES:
-                observed[owner] = True
+        observed = inner.used([i for i, term in enumerate(terms) if term.role in OUTCOME_ROLES])
         # A unit with neither rows nor a parent integrates to one, wherever it is put.
-        inner.parent = np.maximum(_adopt(outer, parent, (parent < 0) & observed[:-1]), 0)
+        inner.parent = np.maximum(_adopt(outer, parent, (parent < 0) & observed), 0)
         inherited = [None if o is None else follow(o, inner.parent) for o in inner.owners]
         outer.owners = list(map(_either, outer.owners, inherited))
     factors[:] = chain
@@ -195,13 +200,15 @@ def group(
         )
         for name, found in sorted(units.items(), key=lambda item: -item[1].count)
     ]
+    data = [i for i, term in enumerate(terms) if term.role in OUTCOME_ROLES]
     for linked in (True, False):
         merged: list[Factor] = []
         for factor in factors:
-            if not any(_try_merge(host, factor, linked) for host in merged):
+            if not any(_try_merge(host, factor, linked, data) for host in merged):
                 merged.append(factor)
         factors = merged
-    factors.sort(key=_units_in_use(terms))
+    in_use = _units_in_use(terms)
+    factors.sort(key=lambda factor: (in_use(factor), factor.size))
     if not factors:
         return Grouping([], False, 0)
     if _nest(factors, terms, units):

@@ -119,10 +119,9 @@ def _indicated(graph: Graph, var: Var, values: Values) -> tuple[_Lookup, int] | 
     if codes is None or not iotas:
         return None
     axis = iotas[-1].params["dimension"]
-    # Where no effect is picked, -1 is the usual code for a reference level.
-    if not any(var in op.inputs and op.outputs[0] in graph.varying for op in graph.ops):
-        codes = np.maximum(codes, 0)
-    size = graph.shapes[var][axis]
+    size, effects = graph.shapes[var][axis], graph.varying.intersection(graph.marks.values())
+    if not any(size in graph.shapes[effect] for effect in effects):
+        codes = np.maximum(codes, 0)  # where no effect is picked, -1 codes a reference level
     return _Lookup(codes[..., None], np.array([size - 1]), [size]), axis
 
 

@@ -1,0 +1,26 @@
+"""A few models of each generated check. `long_run.py` runs hundreds."""
+
+import generated_density
+import generated_forms
+import generated_results
+import pytest
+
+
+def assert_agreement(check, seed):
+    case, gaps = check.differences(seed)
+    assert {name: gap for name, gap in gaps.items() if not gap <= 1} == {}, case
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_density_is_numpyros(seed):
+    assert_agreement(generated_density, seed)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_results_are_those_of_forward_simulation(seed):
+    assert_agreement(generated_results, seed)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_two_forms_of_one_analysis_agree(seed):
+    assert_agreement(generated_forms, seed)
