@@ -170,6 +170,25 @@ def test_survival_respects_what_was_seen_of_each_row():
     assert_close(fresh, np.array([(z * np.exp(-3 * z)).sum() / (z * np.exp(-z)).sum()]))
 
 
+@pytest.mark.parametrize("compete", [True, False])
+def test_the_curve_of_a_competing_cause_is_one_less_its_cumulative_incidence(compete):
+    def model(t, cause):
+        z = numpyro.sample("z", remarg.Discrete([1.0, 2.0], [0.5, 0.5]), sample_shape=(3,))
+        for k, time in enumerate([t, t + (not compete)], 1):
+            law = remarg.EventTime(lambda t, k=k: jnp.log(0.2 * k * z * t), event=cause == k)
+            numpyro.sample(f"cause {k}", law, obs=time)
+
+    lik, z = remarg.marginalize(model, "z").bind(np.ones(3), np.arange(3)), np.array([1.0, 2])
+    # The cumulative hazards are 0.1 z t² and 0.2 z t², so a third of all events are of cause 1.
+    share, rate = (1 / 3, 0.3) if compete else (1, 0.1)
+    population = estimate(lik, "cause 1", times=[2], population=True)
+    assert_close(population, np.full(3, 1 - share * np.mean(-np.expm1(-4 * rate * z))))
+    if compete:
+        censored = 1 - share * special.softmax(-rate * z) @ -np.expm1(-3 * rate * z)
+        found = estimate(lik, "cause 1", times=[0.5, 2], draws=2)
+        assert_close(found, np.array([1, censored, 1, 0, 1, 1]))
+
+
 def test_a_variance_near_zero_gives_no_wild_intervals():
     def model(error, y=None):
         mu = numpyro.sample("mu", dist.Normal(0, 10))

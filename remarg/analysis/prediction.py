@@ -70,7 +70,8 @@ def predict(
         Average over the effects' own distribution. This is not the value at an effect of zero.
     times
         For an `EventTime`, give the probability of surviving to each of these times, given what
-        was observed of the row: 1 up to a censored time, and 0 from an event on.
+        was observed of the row: 1 up to a censored time, and 0 from an event on. Where other
+        causes compete for the same time, it is one less this cause's cumulative incidence.
     draws
         How many draws of the parameters the intervals rest on, each with some of the effects.
 

@@ -9,14 +9,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 from numpyro import handlers
 from numpyro.primitives import Messenger
 
-from remarg.distributions.event_time import EventTime
+from remarg.analysis.survival import rivals, survival, without_cause
 from remarg.errors import StructureError
 from remarg.likelihood.averages import unpadded
 from remarg.likelihood.part import Part
@@ -28,24 +27,6 @@ from remarg.model.wrappers import trials_of, unmasked, unwrap
 NAME, TRIALS = "the prediction", "its trials"
 _OF_HISTORY, _OF_NEW_ROWS = "{} of the history", "{} of the new rows"
 Sites = Mapping[str, Message]
-
-
-def _survival(law: EventTime, shape: tuple[int, ...], times: np.ndarray, seen: Any) -> Any:
-    """Return the chance of no event by each time, given what was `seen` where that is not NaN."""
-    seen = jnp.broadcast_to(jnp.asarray(seen, float), shape)
-    start = jnp.where(jnp.isnan(seen), law.entry, seen)
-    end = jnp.where(law.event, seen if law.upper is None else law.upper, jnp.inf)
-    ends, before = ~jnp.isnan(seen) & (end < jnp.inf), law.log_survival(start)
-    floor: Any = 0.0
-    if law.upper is not None:
-        inside = ends & (end > start)
-        floor = jnp.where(inside, jnp.exp(law.log_survival(jnp.where(inside, end, 0)) - before), 0)
-
-    def at(time: Any) -> Any:
-        chance = jnp.exp(law.log_survival(jnp.maximum(time, start)) - before)
-        return jnp.where(ends & (time >= end), 0, (chance - floor) / (1 - floor))
-
-    return jax.vmap(at, out_axes=-1)(times)
 
 
 def _expected(name: str, fn: Any, classes: bool) -> Any:
@@ -211,15 +192,18 @@ class Scenario:
 
     def __call__(self) -> None:
         if self.given is None:
-            site = self._run(self.new, {}, None, self.outcomes)[self.site]
+            sites = self._run(self.new, {}, None, self.outcomes)
         else:
             shown = {name: _OF_NEW_ROWS.format(name) for name in self.fresh | self.informing}
-            site = self._run(self.new, self._conditioned(self.given), shown)[self.site]
+            sites = self._run(self.new, self._conditioned(self.given), shown)
+        site = sites[self.site]
         if self.site not in self.outcomes:
             value = jnp.asarray(as_array(site["value"]), float)
         elif self.times is not None:
             seen = np.nan if self.given is None else as_array(site["value"])
-            value = _survival(unwrap(site["fn"]), site["fn"].shape(), self.times, seen)
+            law, curve = unwrap(site["fn"]), (site["fn"].shape(), self.times, seen)
+            others = [unwrap(sites[name]["fn"]) for name in rivals(self.fitted.traced, self.site)]
+            value = without_cause(law, others, *curve) if others else survival(law, *curve)
         else:
             value = _expected(self.site, site["fn"], self.classes)
             if (trials := trials_of(site["fn"])) is not None:

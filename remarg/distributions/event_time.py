@@ -127,6 +127,24 @@ class EventTime(Distribution):
         """Return the probability of the event by a finite time, given none by ``entry``."""
         return -jnp.expm1(self.log_survival(value))
 
+    def cumulative_incidence(
+        self, start: ArrayLike, stop: ArrayLike, rivals: Sequence["EventTime"]
+    ) -> jax.Array:
+        r"""Return the probability that this event is the first to come, and comes by ``stop``.
+
+        Given no event of any cause by ``start``, it is the integral from there to ``stop`` of
+        :math:`h(t) \exp(-\sum_k H_k(\text{start}, t))`, over this cause and its ``rivals``.
+        """
+        causes = [self, *rivals]
+        shape = jnp.broadcast_shapes(*(law.batch_shape for law in causes), np.shape(start))
+        start, stop = (jnp.broadcast_to(jnp.asarray(t, float), shape) for t in (start, stop))
+        listed = [law.breaks for law in causes if law.breaks is not None]
+        each = [jnp.broadcast_to(jnp.asarray(b, float), (*shape, b.shape[-1])) for b in listed]
+        breaks = jnp.sort(jnp.concatenate(each, axis=-1)) if each else None
+        times, log_weights = self._rule.place(start, stop, breaks)
+        passed = sum(law._integrate(start, times, law._rule) for law in causes)
+        return jnp.exp(log_weights + jnp.asarray(self.log_hazard(times)) - passed).sum(axis=0)
+
     def log_prob(self, value: ArrayLike) -> jax.Array:
         """Return the log likelihood of the observed times, with their censoring."""
         if self._validate_args:

@@ -353,6 +353,7 @@ class Recorder(Messenger):
                     self.arrays[end, name] = jnp.asarray(bound)
         if isinstance(base, EventTime):
             self.arrays["error", name] = base.integration_error(value)
+            self.arrays["event", name] = jnp.asarray(base.event) != 0
         if base.support.event_dim > base.event_dim:  # an interval, observed as a pair of bounds
             return value.shape
         return jnp.broadcast_shapes(value.shape, fn.shape())
