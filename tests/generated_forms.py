@@ -1,6 +1,7 @@
 """One analysis, made at random and said in two ways. Every number that comes out is compared."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
@@ -28,6 +29,11 @@ EFFECTS = {
 }
 # What the parameter c explains. No effect reaches any of them.
 EXTRAS = ["baseline", "hurdle", "outside study", "penalty"]
+METHODS = {
+    "ML": remarg.fit_ml,
+    "robust": partial(remarg.fit_ml, robust=True),
+    "MAP": remarg.fit_map,
+}
 PAIRS = ["counts", "parts", "wide", "empty", "rows"]
 
 
@@ -37,6 +43,7 @@ class Case:
     effect: str
     extra: str
     pair: str
+    method: str
     gaps: bool
 
     def _common(self, baseline):
@@ -93,21 +100,15 @@ def as_long(data, who, rng, codes=None):
     return rows | {"g": np.tile(codes, VISITS)[order], "baseline": baseline}
 
 
-def numbers(lik):
+def numbers(case, lik):
     """Return an analysis's results, each with the difference that it is allowed."""
-    fit, robust, mode = remarg.fit_ml(lik), remarg.fit_ml(lik, robust=True), remarg.fit_map(lik)
-    found = {"total": (lik.total(PARAMS), 1e-4)}
-    found |= {name: (getattr(fit, name), 2e-3) for name in ("log_likelihood", "aic", "bic")}
-    for name, result in {"ML": fit, "robust": robust, "MAP": mode}.items():
-        table = result.summary()
-        table.loc["s", ["estimate", "lower", "upper"]] = np.log(
-            table.loc["s", ["estimate", "lower", "upper"]] + 0.1
-        )
-        errors = result.summary()["se"].fillna(1).to_numpy()[:, None]
-        found[name] = (
-            table.to_numpy(),
-            0.03 * errors / np.where(table.index == "s", 0.1 + result.params["s"], 1)[:, None],
-        )
+    fit, found = METHODS[case.method](lik), {"total": (lik.total(PARAMS), 1e-4)}
+    criteria = ["log_likelihood"] + ([] if case.method == "MAP" else ["aic", "bic"])
+    found |= {name: (getattr(fit, name), 2e-3) for name in criteria}
+    table, places = fit.summary(), ["estimate", "lower", "upper"]
+    errors = table["se"].fillna(1) / np.where(table.index == "s", 0.1 + fit.params["s"], 1)
+    table.loc["s", places] = np.log(table.loc["s", places] + 0.1)
+    found["summary"] = (table.to_numpy(), 0.03 * errors.to_numpy()[:, None])
     table = remarg.contrast(lik, "y", {"x": 1.0}, {"x": 0.0}, params=PARAMS)
     return found | {"contrast": (table.to_numpy(), 1e-5)}
 
@@ -129,7 +130,7 @@ def predictions(lik, data, rng):
 def differences(seed):
     """Return the gaps between the two ways, as multiples of what is allowed."""
     rng = np.random.default_rng(seed)
-    options = (FAMILIES, EFFECTS, EXTRAS, PAIRS)
+    options = (FAMILIES, EFFECTS, EXTRAS, PAIRS, METHODS)
     case = Case(*(str(rng.choice(list(some))) for some in options), gaps=rng.random() < 0.5)
     data, everyone = tables(case, rng), np.arange(N)
     marginal, counts = remarg.marginalize(case.long, "u"), rng.permutation(np.arange(N) % 4)
@@ -146,9 +147,10 @@ def differences(seed):
         other = remarg.marginalize(case.wide, "u").bind(**data)
     elif case.pair == "empty":
         other = marginal.bind(**as_long(data, everyone, rng, 3 * everyone + 1))
-    first, second = (
-        predictions(one, whole, rng) if case.pair == "rows" else map(numbers, (one, other))
-    )
+    if case.pair == "rows":
+        first, second = predictions(one, whole, rng)
+    else:
+        first, second = numbers(case, one), numbers(case, other)
     gaps = {}
     for name, (value, allowed) in first.items():
         alike = np.isnan(value) & np.isnan(second[name][0])

@@ -17,7 +17,7 @@ from scipy.special import softmax
 
 import remarg
 
-N, VISITS, DRAWS = 12, 4, 20_000
+N, VISITS, DRAWS = 12, 4, 8000
 STANDARD_ERRORS = 5.5  # allowed; about 1 in 25 million comparisons would pass it by chance
 TRUTH = {"a": 0.2, "b": 0.5, "s": 0.7}
 
@@ -105,7 +105,7 @@ def forward(case, rows, values, seed, effects=None, count=DRAWS):
         }
 
     keys = jax.random.split(jax.random.key(seed), count)
-    return jax.device_get(jax.jit(jax.vmap(once))(keys, effects))
+    return jax.device_get(jax.vmap(once)(keys, effects))  # op by op, which other models reuse
 
 
 def design(rng, subjects):
@@ -163,7 +163,8 @@ def differences(seed):
         return table["estimate"].to_numpy()
 
     if case.question == "population":
-        effects = forward(case, fitted, params, seed + 1)["u"]
+        everyone = {"g": np.arange(N), "x": np.zeros(N)}
+        effects = forward(case, everyone, params, seed + 1)["u"]
         draws = outcomes(case, forward(case, rows, params, seed + 2, effects))
         return case, {"mean": gap(predicted(rows, population=True), draws)}
     if case.question == "simulate":

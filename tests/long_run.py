@@ -5,13 +5,19 @@ import sys
 from collections import Counter
 
 import generated_density
+import generated_fits
 import generated_forms
 import generated_results
 import jax
 
 import remarg
 
-CHECKS = {"density": generated_density, "results": generated_results, "forms": generated_forms}
+CHECKS = {
+    "density": generated_density,
+    "results": generated_results,
+    "forms": generated_forms,
+    "fits": generated_fits,
+}
 
 
 def main():
@@ -31,7 +37,7 @@ def main():
         tally["wrong" if wrong else "agreed"] += 1
         if wrong:
             print(f"seed {seed}: WRONG {case}\n  times the allowance: {wrong}", flush=True)
-        if seed % 50 == 49:
+        if seed % 125 == 124:
             jax.clear_caches()  # hundreds of compiled models would exhaust the memory
     print(", ".join(f"{name}: {tally[name]}" for name in ("agreed", "refused", "wrong")))
     return int(tally["wrong"] > 0)

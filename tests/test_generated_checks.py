@@ -1,6 +1,7 @@
 """A few models of each generated check. `long_run.py` runs hundreds."""
 
 import generated_density
+import generated_fits
 import generated_forms
 import generated_results
 import pytest
@@ -24,3 +25,8 @@ def test_results_are_those_of_forward_simulation(seed):
 @pytest.mark.parametrize("seed", range(2))
 def test_two_forms_of_one_analysis_agree(seed):
     assert_agreement(generated_forms, seed)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_fit_is_at_the_highest_maximum(seed):
+    assert_agreement(generated_fits, seed)

@@ -19,14 +19,11 @@ def rivals(traced: Traced, site: str) -> list[str]:
         if traced.sites[other].shape != traced.sites[site].shape:
             return False
         counted = ~(traced.masked(site) | traced.masked(other))
-        times: list[Any]
-        events: list[Any]
-        times, events = (
-            [traced.known(what, n) for n in (site, other)] for what in ("value", "event")
-        )
+        times: list[Any] = [traced.known("value", name) for name in (site, other)]
+        events: list[Any] = [traced.known("event", name) for name in (site, other)]
         if any(known is None for known in times + events) or not counted.any():
             return False
-        return bool(np.all(~counted | ((times[0] == times[1]) & ~np.logical_and(*events))))
+        return bool(np.all(~counted | ((times[0] == times[1]) & ~(events[0] & events[1]))))
 
     return [
         name for name in traced.select("event", traced.sites) if name != site and competes(name)

@@ -22,7 +22,7 @@ class Scan:
     best
         The highest point met, the first included.
     edge
-        Where the objective levelled off, if it did.
+        Where the objective levelled off, if it did. Farther out, gradients lose their digits.
     """
 
     best: Point
@@ -37,6 +37,7 @@ def scan(
     Going `inward` from an edge, a level stretch at the start is passed over.
     """
     best = last = point
+    edge: Point | None = None
     level, noise = 0, _LEVEL + 1e-13 * abs(point.value)
     for distance in np.arange(_STRIDE, _FARTHEST, _STRIDE):
         z = point.z.copy()
@@ -44,11 +45,11 @@ def scan(
         new = objective(z, effort, last, gradient=False)
         best = new if new.value > best.value + noise else best
         if not new.value > best.value - (0.5 if inward else 10 * LOSS):
-            return Scan(best, last if level and not inward else None)
+            return Scan(best, None if inward else edge)
         flat = abs(new.value - last.value) < noise
         if level and not flat and not inward:
-            return Scan(best, last)
-        level, last = level + 1 if flat else 0, new
+            return Scan(best, edge)
+        level, last, edge = level + 1 if flat else 0, new, (edge or new) if flat else None
         if level > 3 and not inward:
-            return Scan(best, last)
-    return Scan(best, last if level else None)
+            return Scan(best, edge)
+    return Scan(best, edge)

@@ -1,7 +1,7 @@
 """A point in the unconstrained space with its uncertainty, and functions of it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
 from typing import Any
@@ -14,6 +14,7 @@ from remarg.likelihood.part import Part
 _STEP = 1e-3  # standard errors
 _LARGEST_SHOWN = 50  # elements of a deterministic site that a summary still lists
 _WEAK = 0.5  # a standard error on the log or logit scale, past which a normal law misleads
+_FOLLOWING = 0.1  # a value that moves by more of its standard error goes to the limit too
 Function = Callable[[np.ndarray], np.ndarray]
 
 
@@ -37,6 +38,8 @@ class Estimates:
         For each coordinate, the sign of the edge at which it lies, or 0.
     per_part
         The deterministic sites that have no one value, since it differs from part to part.
+    limits
+        For each coordinate that is held on its way to infinity, a short move back along that way.
     """
 
     part: Part
@@ -45,6 +48,7 @@ class Estimates:
     basis: np.ndarray
     pinned: np.ndarray
     per_part: tuple[str, ...] = ()
+    limits: Mapping[int, np.ndarray] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: vars(self)[name] for name in self.__dataclass_fields__}
@@ -81,11 +85,31 @@ class Estimates:
     def errors(self, function: Function) -> np.ndarray:
         """Return a function's standard errors, NaN where it is held by an estimate at an edge."""
         errors = np.linalg.norm(jacobian(function, self.z, self.basis), axis=-1)
-        if self.pinned.any():
-            inside = np.where(self.pinned, self.pinned - 0.3, self.z)
+        if (edges := self._edges).any():
+            inside = np.where(edges, edges - 0.3, self.z)
             held = np.abs(np.asarray(function(inside), float) - function(self.z))
             errors = np.where(errors < 1e-4 * held, np.nan, errors)
+        for back in self.limits.values():
+            held = np.abs(np.asarray(function(self.z + back), float) - function(self.z))
+            errors = np.where(held > _FOLLOWING * errors, np.nan, errors)
         return errors
+
+    @property
+    def _edges(self) -> np.ndarray:
+        """`pinned`, for the coordinates that reach the edge of a support by themselves."""
+        return np.where(np.isin(np.arange(len(self.z)), list(self.limits)), 0, self.pinned)
+
+    def infinite(self, function: Function) -> np.ndarray:
+        """Return the sign of each of a function's values that grows without bound, and else 0."""
+        here = np.asarray(function(self.z), float)
+        signs = np.zeros(here.shape)
+        for back in [*self.limits.values(), *-np.diag(self._edges)[self._edges != 0]]:
+            with np.errstate(all="ignore"):
+                behind, ahead = here - function(self.z + back), function(self.z - back) - here
+            # The steps towards a finite limit shrink.
+            growing = (np.abs(ahead) > 0.9 * np.abs(behind)) & (ahead * here > 1e-3 * here**2)
+            signs = np.where(growing, np.sign(here), signs)
+        return signs * np.isnan(self.errors(function)) if signs.any() else signs
 
     @cached_property
     def rows(self) -> dict[str, tuple[str, Any]]:

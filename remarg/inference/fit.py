@@ -79,8 +79,13 @@ class Fit:
 
     @property
     def boundary(self) -> tuple[str, ...]:
-        """The sites that have an estimate on the edge of their support."""
-        return tuple(dict.fromkeys(self.estimates.space.sites[self.estimates.pinned != 0]))
+        """The sites that have an estimate on the edge of their support, or an infinite one."""
+        estimates = self.estimates
+        names = list(estimates.space.sites[estimates.pinned != 0])
+        if estimates.limits:
+            pairs = zip(estimates.rows.values(), estimates.infinite(estimates.shown), strict=True)
+            names += [name for (name, _), sign in pairs if sign and name in estimates.fitted]
+        return tuple(dict.fromkeys(names))
 
     @property
     def cov(self) -> pd.DataFrame:
@@ -114,7 +119,9 @@ class Fit:
 
     def _table(self, function: Any, labels: Any, level: float) -> Table:
         estimates, limits = self.estimates, self.estimates.interval(function, quantile(level))
-        columns = {"estimate": function(estimates.z), "se": estimates.errors(function)}
+        signs = estimates.infinite(function)
+        values = np.where(signs, np.copysign(np.inf, signs), function(estimates.z))
+        columns = {"estimate": values, "se": estimates.errors(function)}
         return Table(columns | {"lower": limits[:, 0], "upper": limits[:, 1]}, index=labels)
 
     def summary(self, level: float = 0.95) -> Table:

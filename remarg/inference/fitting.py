@@ -9,14 +9,16 @@ from tqdm.auto import tqdm
 
 from remarg.errors import FitError, StructureError
 from remarg.inference import shape
+from remarg.inference.covariance import covariances
 from remarg.inference.estimates import Estimates, jacobian
 from remarg.inference.fit import Fit
 from remarg.inference.metric import LARGE
 from remarg.inference.objective import Objective, Point, Total
+from remarg.inference.restarts import Restarts
 from remarg.inference.restricted import Restricted
 from remarg.inference.search import CLOSE, Failed, Problem, Search
 from remarg.inference.space import Space, unconstrain
-from remarg.inference.starts import climbs
+from remarg.inference.starts import climbs, prior_centre
 from remarg.likelihood.likelihood import Likelihood
 from remarg.likelihood.part import Part
 from remarg.model.call import unknown_site
@@ -82,16 +84,50 @@ def starting_point(part: Part, space: Space, start: Mapping[str, Any] | None) ->
     return unconstrain(part, space, part.values("start", start, space.names, ()), z)
 
 
+def _require_influence(task: Problem, total: Total, z: np.ndarray) -> None:
+    """Refuse the parameters that change nothing, such as the coefficient of a column of zeros."""
+    points = [total(z + size * np.cos(np.arange(len(z))), total.efforts[0]) for size in (1e-9, 0.1)]
+    slopes = [point.gradient for point in points if np.isfinite(point.value)]
+    if slopes and (idle := ~np.any(slopes, axis=0)).any():
+        raise FitError(
+            f"The data do not identify {task.describe(idle)}: nothing in the likelihood depends on "
+            "it, as when its column is all zeros or no row has its level. Drop it."
+        )
+
+
+def _refuse_separation(estimates: Estimates) -> None:
+    """Refuse a fit in which half of the estimates are infinite, unless they are logs of sds."""
+    if not (running := set(estimates.limits)):
+        return
+    start = starting_point(estimates.part, estimates.space, None)
+    for covariance in covariances(estimates.part, estimates.space, start):
+        running -= set(np.flatnonzero(covariance.coordinates(start)).tolist())
+    if running and np.mean(infinite := estimates.infinite(estimates.shown) != 0) >= 0.5:
+        rising = ", ".join(np.array(list(estimates.rows))[infinite][:8])
+        raise FitError(
+            f"The likelihood keeps rising as {rising} grows without bound, which leaves little to "
+            "estimate. The outcomes are probably separated by a covariate: drop it, or use fit_map "
+            "with a proper prior."
+        )
+
+
 def maximise(part: Part, space: Space, objective: Objective, total: Any, start: Any) -> Search:
     """Return a finished search, or raise `FitError` or `AccuracyError`."""
     z = starting_point(part, space, start)
     with tqdm(desc="fitting", unit=" evaluations", delay=_QUIET_SECONDS, leave=False) as bar:
+        task = problem(part, space, _Watched(objective, bar))
         try:
-            task = problem(part, space, _Watched(objective, bar))
-            search = climbs(task, z, shape.starts(part))[0]
-            search.approach(0.05 if objective.size < LARGE else 2.0)
+            restarts, close = Restarts(part, space, z), 0.05 if objective.size < LARGE else 2.0
+            tries = shape.starts(part)
+            search = climbs(task, z, tries, prior_centre(space) if tries > 1 else None)[0]
+            if not search.point.gradient.all():
+                _require_influence(task, total, z)
+            search = search if start else restarts.whitened(search)
+            search.approach(close)
+            search = restarts.highest(search, close)
             search.finish()
         except Failed as failure:
+            _require_influence(task, total, z)
             total.require(failure.point)
             raise FitError(
                 "The log likelihood or its gradient is not finite at any starting point that was "
@@ -161,7 +197,10 @@ def fit(
         basis = sandwich(total, search, basis)
     elif isinstance(objective, Restricted):
         basis = objective.decoupled(point, basis)
-    estimates = Estimates(part, names, point.z, basis, search.pinned, lik.parts.per_part)
+    estimates = Estimates(
+        part, names, point.z, basis, search.pinned, lik.parts.per_part, search.limits
+    )
+    _refuse_separation(estimates)
     method, value = "REML" if fixed else method, float(point.log_likelihood)
     return Fit(lik, method, value, robust, estimates, search.working, fixed)
 

@@ -51,6 +51,11 @@ class Metric:
         return np.linalg.norm(self.basis, axis=1)
 
     @property
+    def conditional_errors(self) -> np.ndarray:
+        """Each standard error if all other parameters were known."""
+        return self.errors / np.maximum(self.inflation, 1)
+
+    @property
     def inflation(self) -> np.ndarray:
         """How many times each standard error would shrink if all other parameters were known."""
         errors = self.errors

@@ -20,6 +20,7 @@ from remarg.quadrature.task import Effort
 _STIFFNESS = 3.0
 _CLOSE = 1e-3  # on the scale of the signed root of the deviance
 _ROUNDS = 30
+_HIGHER = 0.01  # than the fit's log likelihood, which no error of the search or the rule explains
 
 
 class _Pulled:
@@ -81,14 +82,21 @@ def _limit(
     centre = float(pulled.quantity(top.z))
     z, near, short, long = start, top, (0.0, 0.0), None
     reach = root * (1 + 1 / _STIFFNESS)
-    for _ in range(_ROUNDS):
+    for attempt in range(_ROUNDS):
         pulled.goal = centre + reach
         near = ascend(pulled, effort, pulled(z, effort, near), pulled.basis, 1e-7)
         quantity = float(pulled.quantity(near.z))
         height = near.value + _STIFFNESS * (quantity - pulled.goal) ** 2 / 2
+        if height > top.value + _HIGHER:
+            raise FitError(
+                f"The profile meets a log likelihood {height - top.value:.3g} above the fit's, so "
+                "the fit is at a local maximum. Fit again with other values for `start`."
+            )
         found = np.sqrt(2 * max(top.value - height, 0)) if np.isfinite(height) else np.inf
         if abs(found - abs(root)) < _CLOSE:
-            return centre + (quantity - centre) * abs(root) / found
+            limit = centre + (quantity - centre) * abs(root) / found
+            edge = _edge(pulled, near.z, quantity)
+            return edge if edge != quantity and (limit - edge) * root > 0 else limit
         if found < abs(root):
             if abs(pulled.goal - quantity) > 30 and long is None:
                 return _edge(pulled, near.z, quantity)  # the spring is taut against the support
@@ -96,7 +104,7 @@ def _limit(
         else:
             long = (reach, found)
         if long is None:
-            reach *= np.clip(abs(root) / max(found, 1e-3), 1, 4)
+            reach *= np.clip(abs(root) / max(found, 1e-3), min(1 + attempt / 10, 4), 4)
         else:
             part = (abs(root) - short[1]) / (long[1] - short[1]) if np.isfinite(long[1]) else 0.5
             reach = short[0] + np.clip(part, 0.02, 0.98) * (long[0] - short[0])

@@ -1,7 +1,7 @@
 """The likelihood-ratio test."""
 
 from dataclasses import dataclass
-from math import comb, prod
+from math import comb
 
 import numpy as np
 from scipy.special import chdtrc
@@ -45,16 +45,9 @@ def _variances(fit: Fit) -> int:
     traced, terms = part.traced, {i: part.proved.terms[i].var for i in part.rows.owners}
     marks = {("real", name): var for name, var in traced.select("real", part.proved.units).items()}
     point, before, count = traced.somewhere(marks), traced.somewhere(terms), 0
-    for key, values in point.items():
-        units = part.proved.units[key[1]]
-        seen = units.seen(values.shape)
-        within = [1 if axis in units.axes else size for axis, size in enumerate(seen)]
-        for step in np.eye(prod(within)):
-            moved = values + np.broadcast_to(step.reshape(within), seen).reshape(values.shape)
-            after = traced.somewhere(terms, given={key: moved})
-            count += not all(
-                np.allclose(after[i], before[i], _UNMOVED, _UNMOVED, True) for i in terms
-            )
+    for step in part.proved.unit_steps(part.proved.units):
+        after = traced.somewhere(terms, given={key: point[key] + step[key] for key in point})
+        count += not all(np.allclose(after[i], before[i], _UNMOVED, _UNMOVED, True) for i in terms)
     return count
 
 

@@ -17,7 +17,9 @@ _ROUNDS = 30
 CLOSE = 0.003  # standard errors: how near the optimum a verified estimate is
 _WEAK = 1.0  # a bounded parameter with a larger error on its free scale may be at an edge
 _MOST_INFLATION = 3e7
+_WILD = 30.0  # an error on the log or logit scale that leaves the whole support plausible
 _LOOSE = 1e-4
+_RISE = 1e-3  # a change in the objective that is no rounding, and no remnant of a search
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,13 @@ class Problem:
     describe: Callable[[np.ndarray], str]
 
 
+def unidentified(problem: Problem, which: np.ndarray) -> FitError:
+    return FitError(
+        f"The data do not identify {problem.describe(which)}: the likelihood is flat in some "
+        "direction. Drop or fix a redundant parameter, or use fit_map with proper priors."
+    )
+
+
 class Failed(Exception):
     """The objective cannot be evaluated at a point that matters."""
 
@@ -47,21 +56,32 @@ class Failed(Exception):
 class Search:
     """One climb from one start.
 
+    Parameters
+    ----------
+    basis
+        A guess at a root of the inverse curvature, if there is a better one than the axes.
+
     Attributes
     ----------
     pinned
         For each coordinate, the sign of the edge at which it is held, or 0.
+    limits
+        For each coordinate that is held on its way to infinity, a point a little way back.
     working
         The cheapest rule that was found to give the same estimates as the verified one.
     """
 
-    def __init__(self, problem: Problem, start: Point, rung: int = 0) -> None:
+    def __init__(
+        self, problem: Problem, start: Point, rung: int = 0, basis: np.ndarray | None = None
+    ) -> None:
         self.problem, self.objective, self.bounded = problem, problem.objective, problem.bounded
         self.first = self.point = start
         self.rung = rung
         self.pinned = np.zeros(len(start.z), int)
-        self.metric = Metric(np.eye(len(start.z)) / np.sqrt(self.objective.size), np.zeros(0))
-        self.working, self._curved, self._fresh = self.effort, rung, True
+        self.limits: dict[int, np.ndarray] = {}
+        axes = np.eye(len(start.z)) / np.sqrt(self.objective.size)
+        self.metric = Metric(axes if basis is None else basis, np.zeros(0))
+        self.working, self._curved, self._fresh = self.effort, rung, basis is None
         # A large problem is so nearly quadratic that a last short step needs no evaluation.
         self._is_large = self.objective.size >= LARGE
         # Nor does it under a loose tolerance, whose rule is dear and leaves a like error anyway.
@@ -86,20 +106,57 @@ class Search:
     def _measure(self, effort: Effort | None = None) -> None:
         basis, effort = self.metric.basis, effort or self.effort
         if self._fresh:
-            basis = np.diag(
-                np.maximum(self.metric.errors / np.maximum(self.metric.inflation, 1), 1e-300)
-            )
+            basis = np.diag(np.maximum(self.metric.conditional_errors, 1e-300))
             basis = basis[:, self.pinned == 0]
         self.metric = measure(self.objective, effort, self.point, basis, self.bounded, self._fresh)
         self._fresh = False
         if (inflation := self.metric.inflation).max(initial=0) > _MOST_INFLATION:
-            raise self.unidentified(inflation > 0.01 * inflation.max())
+            if not self._held_at_limit(flat := inflation > 0.01 * inflation.max()):
+                raise unidentified(self.problem, flat)
+            self._measure(effort)
 
-    def unidentified(self, which: np.ndarray) -> FitError:
-        return FitError(
-            f"The data do not identify {self.problem.describe(which)}: the likelihood is flat in "
-            "some direction. Drop or fix a redundant parameter, or use fit_map with proper priors."
+    def _profiled(self, j: int, value: float, near: Point) -> Point:
+        """Return the best point with one more coordinate held at a value."""
+        free = (self.pinned == 0) & (np.arange(len(near.z)) != j)
+        start = self.objective(
+            np.where(free | (self.pinned != 0), near.z, value), self.effort, near
         )
+        if not np.isfinite(start.value):
+            return start
+        axes = np.eye(len(free))[:, free] / np.sqrt(self.objective.size)
+        basis = measure(self.objective, self.effort, start, axes, self.bounded, rescale=True).basis
+        # A direction that is flat here would send the others astray.
+        basis = basis / np.maximum(1, np.abs(basis / (1 + np.abs(near.z))[:, None]).max(axis=0))
+        return ascend(self.objective, self.effort, start, basis, 1e-7)
+
+    def _held_at_limit(self, which: np.ndarray) -> bool:
+        """Pin one of some coordinates along which the objective is flat, if it rose to that level.
+
+        The others that go to infinity with it then stay where it leaves them. If the objective is
+        as high with the coordinate back at 0, the data do not identify it.
+        """
+        point, which = self.point, which & (self.pinned == 0)
+        if not which.any():
+            return False
+        j = int(np.argmax(np.where(which, np.abs(point.z), -1)))
+        if not self._profiled(j, 0, point).value < point.value - _RISE:
+            return False
+        for back in 0.1 / 3.0 ** np.arange(8):
+            inner = self._profiled(j, (1 - back) * point.z[j], point)
+            if inner.value > point.value - _RISE:
+                break
+        further = self._profiled(j, (1 + back) * point.z[j], point)
+        if not further.value > point.value - boundary.LOSS:
+            return False
+        self.point, self.pinned[j] = further, np.sign(point.z[j])
+        self.limits[j] = inner.z - further.z
+        self._start_afresh(np.minimum(self.metric.conditional_errors, 1 + np.abs(point.z)))
+        return True
+
+    def _start_afresh(self, errors: np.ndarray) -> None:
+        """Go back to the axes of the coordinates that are free, and forget the curvature."""
+        scale = np.where(self.bounded, self.objective.size**-0.5, errors)
+        self.metric, self._fresh = Metric(np.diag(scale)[:, self.pinned == 0], np.zeros(0)), True
 
     def _newton(self, close: float) -> bool:
         """Take Newton steps on the current metric while they shrink quickly; tell if it arrived."""
@@ -128,7 +185,7 @@ class Search:
     def _mind_edges(self) -> bool:
         """Pin the coordinates whose best value is an edge, and free those whose best is not."""
         changed = False
-        for j in np.flatnonzero(self.pinned).tolist():
+        for j in sorted(set(np.flatnonzero(self.pinned).tolist()) - self.limits.keys()):
             found = boundary.scan(self.objective, self.effort, self.point, j, -self.pinned[j], True)
             if found.best.value > self.point.value + 3 * boundary.LOSS:
                 self.point, self.pinned[j], changed = self._at(found.best.z), 0, True
@@ -149,15 +206,7 @@ class Search:
                 new = self._at(best.z)
                 self.point, changed = new if np.isfinite(new.value) else self.point, True
         if changed:
-            scale = np.where(
-                self.bounded,
-                self.objective.size**-0.5,
-                errors / np.maximum(self.metric.inflation, 1),
-            )
-            self.metric, self._fresh = (
-                Metric(np.diag(scale)[:, self.pinned == 0], np.zeros(0)),
-                True,
-            )
+            self._start_afresh(self.metric.conditional_errors)
         return changed
 
     def _use(self, rung: int) -> Point:
@@ -209,7 +258,7 @@ class Search:
             ):
                 self._use(self.rung + 1)
             elif self.point.value < before + 1e-6:
-                self.require_maximum()
+                self._is_maximum()
         raise self._unconverged()
 
     def _unconverged(self) -> FitError:
@@ -270,8 +319,7 @@ class Search:
         final = self.metric.definite and self.metric.agrees(30) and self.distance < CLOSE
         if not final:
             self.approach(CLOSE / 3)
-        self.require_maximum()
-        return final
+        return self._is_maximum() and final
 
     def _verify(self) -> bool:
         """Replace the point by a verified one; tell whether that is still at the optimum."""
@@ -294,11 +342,23 @@ class Search:
         self._use(self._curved)
         return False
 
-    def require_maximum(self) -> None:
-        """Raise unless the objective falls away in every direction, as its curvature says."""
+    def _is_maximum(self) -> bool:
+        """Tell whether the objective falls away in every direction, as its curvature says.
+
+        If it does not, a coordinate is held on its way to infinity, or else the fit is refused.
+        """
+        if not self._held_at_limit(self.bounded & (self.metric.errors > _WILD)):
+            if (flat := self._flat_coordinates()) is None:
+                return True
+            if not self._held_at_limit(flat):
+                raise unidentified(self.problem, flat)
+        self.approach(CLOSE / 3)
+        return False
+
+    def _flat_coordinates(self) -> np.ndarray | None:
         point, basis, errors = self.point, self.metric.basis, self.metric.errors
         if not basis.shape[1] or (self._misfit() < 0.05):
-            return
+            return None
         for j in np.flatnonzero((errors > 0) & ~self.bounded):
             way = basis @ basis[j] / errors[j]
             if np.abs(way[self.bounded]).max(initial=0) > 3:
@@ -306,24 +366,20 @@ class Search:
             ends = [self.objective(point.z + t * way, self.effort, point, False) for t in (-2, 2)]
             level = [end.value > point.value - 0.02 for end in ends]
             if all(level) and self.metric.definite:
-                raise self.unidentified(np.abs(way) > 0.5 * errors)
+                return np.abs(way) > 0.5 * errors
             if any(level) and not all(level) and self.distance < 0.05:
-                raise FitError(
-                    "The likelihood keeps rising as "
-                    f"{self.problem.describe(np.abs(way) > 0.8 * errors)} grows without bound, so "
-                    "there is no estimate. The outcomes are probably separated by a covariate: "
-                    "drop it, or use fit_map with a proper prior."
-                )
+                return np.abs(way) > 0.8 * errors
         if self.distance < CLOSE and self.metric.definite:
             self._newton(1e-6)
             finer = measure(
                 self.objective, self.effort, self.point, basis, self.bounded, fineness=0.2
             )
-            wild = self.bounded & (errors > 300)
+            wild = self.bounded & (errors > 10 * _WILD)
             if not finer.agrees(2) or wild.any():
                 way = finer.basis[:, 0 if finer.bends[0] <= 0.5 else -1]
                 involved = np.abs(way) > 0.3 * np.maximum(errors, finer.errors)
-                raise self.unidentified((involved | wild) & (errors > 0))
+                return (involved | wild) & (errors > 0)
+        return None
 
     def _misfit(self) -> float:
         """Return how wrongly the metric predicts the gradient about one SE away."""

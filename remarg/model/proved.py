@@ -1,8 +1,9 @@
 """A model on its data, with the factorisation proved and every term given to a subject."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from math import prod
 
 import numpy as np
 
@@ -48,6 +49,18 @@ class Proved:
         names = self.traced.named("parameter", "param")
         given = {f"given {name}": var for name, var in self.traced.select("given", names).items()}
         return self.traced.select("value", names) | given
+
+    def unit_steps(self, names: Iterable[str]) -> Iterator[dict[tuple[str, str], np.ndarray]]:
+        """Yield some effects' real coordinates, with each in turn at 1 in every unit."""
+        sources = self.traced.select("real", names)
+        shapes = {name: self.traced.graph.shapes[var] for name, var in sources.items()}
+        zeros = {("real", name): np.zeros(shape) for name, shape in shapes.items()}
+        for name, shape in shapes.items():
+            seen = self.units[name].seen(shape)
+            within = [1 if axis in self.units[name].axes else n for axis, n in enumerate(seen)]
+            for k in range(prod(within)):
+                step = np.reshape(np.arange(prod(within)) == k, within).astype(float)
+                yield zeros | {("real", name): np.broadcast_to(step, seen).reshape(shape)}
 
     def numbers(self, roles: Collection[str]) -> list[int]:
         return [i for i, term in enumerate(self.terms) if term.role in roles]

@@ -15,6 +15,7 @@ from numpyro.distributions.transforms import biject_to
 from numpyro.primitives import Messenger
 
 from remarg.distributions.event_time import EventTime
+from remarg.distributions.stable import stabilised
 from remarg.errors import StructureError
 from remarg.model import arguments
 from remarg.model.charts import chart
@@ -341,7 +342,7 @@ class Recorder(Messenger):
         value = counted = value + self._zero.astype(int)
         if value.dtype.kind == "f" and isinstance(base, _INDEXED):  # labels with gaps are reals
             counted = jnp.nan_to_num(value).astype(int)
-        self.arrays["data", name] = _scaled(msg, fn.log_prob(counted))
+        self.arrays["data", name] = _scaled(msg, stabilised(fn).log_prob(counted))
         if msg["scale"] is not None:
             self.arrays["weight", name] = jnp.asarray(msg["scale"])
         if (mask := mask_of(fn)) is not None:

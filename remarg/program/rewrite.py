@@ -107,11 +107,21 @@ class Rewriter:
         if name not in _LIBRARY or op.params["num_consts"] or graph.dtypes[op.inputs[-1]] != dtype:
             return None
         x, y = op.inputs[0], op.inputs[-1]
+        if name == "xlogy" and (excess := self._less_one(y)) is not None:
+            name, y, op = "xlog1py", excess, replace(op, inputs=(x, excess))
         if name in ("xlogy", "xlog1py") and x in graph.values and y not in graph.values:
             if name == "xlogy":
                 return self._xlogy(x, y)
             return graph.elementwise(name, elementary.xlog1py, x, y)
         return graph.elementwise(name.lstrip("_"), _LIBRARY[name], *op.inputs)
+
+    def _less_one(self, var: Var) -> Var | None:
+        """Return x if a variable is 1 + x, which keeps none of a small x's digits for a log."""
+        if op := self.graph.made_by(var, "add"):
+            for one, x in (op.inputs, op.inputs[::-1]):
+                if self._is(one, 1) and self.graph.shapes[x] == self.graph.shapes[var]:
+                    return x
+        return None
 
     def _xlogy(self, x: Var, y: Var) -> Var:
         """Take the log of an exponential, or of a multiple of one, without forming it."""

@@ -165,6 +165,11 @@ class Joint(Stage):
         mode, shape, found = self._place(frozen)
         result, grid = self._integral(frozen, mode, shape, found), _Simplex(mode, shape.root)
         block = Block(*jax.vmap(grid.node)(jnp.arange(grid.count)))
+        # The mode is rounded, and a residual sd near 0 magnifies that in the gradient. Letting the
+        # points move with the mode takes the error out again, since the value is stationary there.
+        slope = task.heavy(jax.grad(lambda x: task.log_density(x).sum()))(mode)
+        step = shape.newton(slope)[0]
+        grid = replace(grid, centre=mode + (step - lax.stop_gradient(step)))
         return result._replace(value=with_gradient(task, grid, result.value, mode, block))
 
     def _integral(self, task: Task, mode: Any, shape: Any, found: Array) -> Integral:

@@ -1,0 +1,105 @@
+"""Fits whose maximum is hard to reach, is one of two, or lies at infinity."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+from generated_fits import Case
+from numpyro import plate, sample
+from pytest import approx
+from scipy import stats
+
+import remarg
+
+GROUP, X = np.repeat(np.arange(16), 6), np.tile(np.linspace(-1, 1, 6), 16)
+
+
+def fitted(model, *data, **options):
+    return remarg.fit_ml(remarg.marginalize(model, "u").bind(*data), **options)
+
+
+def studies(y, se, **options):
+    return fitted(Case("sd", None, len(y), 0, 1).model, None, y, se, **options)
+
+
+def predictor(design):
+    beta = sample("beta", dist.Normal().expand([design.shape[1]]))
+    sd = sample("sd", dist.HalfNormal())
+    with plate("group", 16):
+        return design @ beta + sample("u", dist.Normal(0, sd))[GROUP]
+
+
+def poisson(design, y):
+    sample("y", dist.Poisson(jnp.exp(predictor(design))), obs=y)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_time_may_be_age_or_the_calendar_year(seed):
+    rng, t = np.random.default_rng(seed), np.arange(5.0)
+    y = rng.normal(size=(80, 2)) @ [np.ones(5), 0.25 * t] + rng.normal(size=(80, 5))
+    model = Case("sd", "correlation", 80, 0, 1).model
+    heights = [fitted(model, t + origin, y, None).log_likelihood for origin in (0, 70, 1995)]
+    assert heights[1:] == approx([heights[0]] * 2, abs=1e-3)
+
+
+def test_the_higher_of_two_maxima_in_a_variance():
+    y, se = np.array([0.3, 0.31, 0.29, 1.3, -0.6, 1.1, -0.4]), np.repeat([0.01, 0.35], [3, 4])
+    variances = se**2 + np.linspace(0, 2, 2001)[:, None] ** 2
+    means = np.sum(y / variances, axis=1) / np.sum(1 / variances, axis=1)
+    heights = stats.norm.logpdf(y, means[:, None], np.sqrt(variances)).sum(axis=1)
+    assert np.any((heights[1:-1] < heights[:-2]) & (heights[1:-1] < heights[2:]))
+    assert studies(y, se).log_likelihood == approx(heights.max(), abs=1e-3)
+
+
+def test_counts_without_overdispersion_give_the_poisson_fit():
+    rng = np.random.default_rng(0)
+    y = rng.binomial(8, 0.4 * np.exp(0.3 * X + np.linspace(-1.2, 0.5, 16)[GROUP]))
+    design = np.c_[np.ones(96), X]
+
+    def model():
+        size = sample("size", dist.Exponential())
+        sample("y", dist.NegativeBinomial2(jnp.exp(predictor(design)), size), obs=y)
+
+    fit, limit = fitted(model), fitted(poisson, design, y)
+    assert fit.boundary == ("size",) and fit.summary().loc["size", "estimate"] == np.inf
+    assert fit.log_likelihood == approx(limit.log_likelihood, abs=1e-3)
+    assert fit.se["beta"] == approx(limit.se["beta"], rel=0.01)
+
+
+def test_a_level_with_no_events_leaves_the_fit_of_the_other_rows():
+    rng, level = np.random.default_rng(1), np.arange(96) % 6 == 2
+    y = rng.poisson(np.exp(1 + 0.4 * X + rng.normal(0, 0.6, 16)[GROUP])) * ~level
+    design = np.c_[np.ones(96), X, level]
+
+    def others():
+        sample("y", dist.Poisson(jnp.exp(predictor(design[:, :2]))).mask(~level), obs=y)
+
+    fit, rest = fitted(poisson, design, y), fitted(others)
+    assert fit.boundary == ("beta",) and fit.summary().loc["beta[2]", "estimate"] == -np.inf
+    assert fit.log_likelihood == approx(rest.log_likelihood, abs=1e-3)
+    assert fit.se["beta"][:2] == approx(rest.se["beta"], rel=0.01)
+
+
+def test_a_column_of_zeros_is_named():
+    y = np.random.default_rng(2).poisson(2, 96)
+    with pytest.raises(remarg.FitError, match=r"identify beta\[1\]:"):
+        fitted(poisson, np.c_[np.ones(96), np.zeros(96), X], y)
+
+
+def test_a_profile_interval_for_an_sd_starts_at_zero():
+    y, se = np.array([-0.9, -0.2, 0.2, -0.6, 0.25, 0.1]), np.array([0.5, 0.15, 0.2, 0.3, 0.3, 0.15])
+    assert remarg.profile(studies(y, se), "tau")["lower"].item() == approx(0, abs=1e-6)
+
+
+def test_the_gradient_holds_when_the_effects_leave_no_noise():
+    covariance = 0.5 + np.diag([0.4, 1.0, 2.0])
+    y = np.random.default_rng(3).normal(1, 1, (20, 3))
+
+    def model():
+        mean, noise = sample("mean", dist.Normal()), sample("noise", dist.HalfNormal())
+        u = sample("u", dist.MultivariateNormal(np.zeros(3), covariance).expand([20]))
+        sample("y", dist.Normal(mean + u, noise), obs=y)
+
+    slopes = jax.grad(remarg.marginalize(model, "u").bind().total)({"mean": 0.4, "noise": 1e-8})
+    assert slopes["mean"] == approx(np.linalg.solve(covariance, (y - 0.4).T).sum(), abs=1e-3)
