@@ -4,12 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from remarg.inference.ascent import ascend
+from remarg.inference.metric import measure
 from remarg.inference.objective import Objective, Point
 from remarg.quadrature.task import Effort
 
 _STRIDE = 1.5
 _FARTHEST = 60.0
 _LEVEL = 1e-7  # a change in the objective below this is none
+_RISE = 1e-3  # a change in the objective that is no rounding, and no remnant of a search
 LOSS = 1e-5  # may be given up to put an estimate on its boundary: under 1% of a standard error
 
 
@@ -53,3 +56,39 @@ def scan(
         if level > 3 and not inward:
             return Scan(best, edge)
     return Scan(best, edge)
+
+
+def limit(
+    objective: Objective,
+    effort: Effort,
+    point: Point,
+    j: int,
+    free: np.ndarray,
+    bounded: np.ndarray,
+) -> tuple[Point, np.ndarray] | None:
+    """Follow the profile of a coordinate that may be on its way to infinity with others.
+
+    Return a point farther along that way, and a short move back from it. Return None if the profile
+    falls farther out, or is as high at 0: then the data do not identify the coordinate.
+    """
+    others = free & (np.arange(len(point.z)) != j)
+    axes = np.eye(len(others))[:, others] / np.sqrt(objective.size)
+
+    def profiled(multiple: float) -> Point:
+        z = point.z.copy()
+        z[j] *= multiple
+        start = objective(z, effort, point)
+        if not np.isfinite(start.value):
+            return start
+        basis = measure(objective, effort, start, axes, bounded, rescale=True).basis
+        # A direction that is flat here would send the others astray.
+        basis = basis / np.maximum(1, np.abs(basis / (1 + np.abs(point.z))[:, None]).max(axis=0))
+        return ascend(objective, effort, start, basis, 1e-7)
+
+    if not profiled(0).value < point.value - _RISE:
+        return None
+    for back in 0.1 / 3.0 ** np.arange(8):
+        if (inner := profiled(1 - back)).value > point.value - _RISE:
+            break
+    outer = profiled(1 + back)
+    return (outer, inner.z - outer.z) if outer.value > point.value - LOSS else None

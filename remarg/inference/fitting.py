@@ -117,7 +117,8 @@ def maximise(part: Part, space: Space, objective: Objective, total: Any, start: 
     with tqdm(desc="fitting", unit=" evaluations", delay=_QUIET_SECONDS, leave=False) as bar:
         task = problem(part, space, _Watched(objective, bar))
         try:
-            restarts, close = Restarts(part, space, z), 0.05 if objective.size < LARGE else 2.0
+            restarts = Restarts(total.parts, space, z)
+            close = 0.05 if objective.size < LARGE else 2.0
             tries = shape.starts(part)
             search = climbs(task, z, tries, prior_centre(space) if tries > 1 else None)[0]
             if not search.point.gradient.all():

@@ -7,6 +7,7 @@ likelihood could rise. And with a few unequal subjects a variance often has two 
 
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +15,8 @@ from remarg.errors import FitError
 from remarg.inference.covariance import Covariance, covariances
 from remarg.inference.search import Failed, Search
 from remarg.inference.space import Space
-from remarg.likelihood.part import Part
+from remarg.likelihood.parts import Parts
+from remarg.program import processes
 
 _FEW = 60  # units; with more, a second maximum in their variance is too low to matter
 _ILL_SCALED = 4.0  # the range of the logs of the whitened variances at which a start is poor
@@ -22,21 +24,40 @@ _SINGULAR = 6.0  # that range at which a maximum may be an artefact of the coord
 _LOG_VARIANCES = (-6.0, -1.0, 3.0, 7.0)  # in units of a row's noise
 _ROUGH = 5.0  # how far below its maximum a rough climb may end
 _GAIN = 1e-4  # by which another climb must be higher
+Target = tuple[Covariance, np.ndarray]  # and the matrix logarithm that it is to have
 
 
 def _spread(log: np.ndarray) -> float:
     return float(np.ptp(np.linalg.eigvalsh(log))) if np.isfinite(log).all() else 0.0
 
 
+class _Start(NamedTuple):
+    """A point with a guess at its metric, and by how much a rough climb from it may stop short."""
+
+    z: np.ndarray
+    basis: np.ndarray
+    shortfall: float
+
+
+def _climb(search: Search, start: _Start) -> Search | None:
+    point = search.objective(start.z, search.effort)
+    if not np.isfinite(point.value):
+        return None
+    other = Search(search.problem, point, search.rung, start.basis)
+    other.ascend(1e-3, most=60)
+    return other
+
+
 class Restarts:
     """The starts that a model's covariances call for, beside the usual one."""
 
-    def __init__(self, part: Part, space: Space, start: np.ndarray) -> None:
-        self._start = start
-        self._factors = list(covariances(part, space, start, _FEW))
+    def __init__(self, parts: Parts, space: Space, start: np.ndarray) -> None:
+        self._start, self._distributed = start, parts.distributed
+        share = len(parts[0].subjects) / max(parts.people, 1)
+        self._factors = list(covariances(parts[0], space, start, _FEW * share))
 
-    def _from(self, search: Search, targets: list[tuple[Covariance, np.ndarray]]) -> Search | None:
-        """Return a rough climb from a search's point, with some covariances put elsewhere."""
+    def _moved(self, search: Search, targets: list[Target]) -> _Start | None:
+        """Return a search's point with some covariances put elsewhere."""
         z, size = search.point.z, search.objective.size
         basis = np.eye(len(z)) / np.sqrt(size)
         if search.metric.bends.size:
@@ -46,25 +67,26 @@ class Restarts:
             if not columns.any():
                 return None
             z = covariance.solved(np.where(columns, self._start, z), columns, log)
-            basis[np.ix_(columns, columns)] = covariance.axes(z, columns) / np.sqrt(
-                covariance.factor.size
-            )
-        point = search.objective(z, search.effort)
-        if not np.isfinite(point.value):
-            return None
-        other = Search(search.problem, point, search.rung, basis)
-        other.ascend(1e-3, most=60)
-        return other
+            axes = covariance.axes(z, columns)
+            basis[np.ix_(columns, columns)] = axes / np.sqrt(covariance.factor.size)
+        return _Start(z, basis, float(any(len(log) > 1 for _, log in targets)))
+
+    def _starts(self, search: Search, groups: list[list[Target]]) -> list[_Start]:
+        """Return a start for each group of targets. All processes take those of the first."""
+        starts = [start for group in groups if group and (start := self._moved(search, group))]
+        return processes.exchange(starts)[0] if self._distributed else starts
 
     def whitened(self, search: Search) -> Search:
         """Return a climb from well-scaled covariances, in place of one from ill-scaled ones."""
         logs = [(covariance, covariance.log(self._start)) for covariance in self._factors]
         targets = [(covariance, 0 * log) for covariance, log in logs if _spread(log) > _ILL_SCALED]
-        other = self._from(search, targets) if targets else None
-        # Independent effects cannot be whitened, and then the start is no better.
-        return other if other and other.point.value > search.point.value - _ROUGH else search
+        for start in self._starts(search, [targets]):
+            # Independent effects cannot be whitened, and then the start is no better.
+            if (other := _climb(search, start)) and other.point.value > search.point.value - _ROUGH:
+                return other
+        return search
 
-    def _targets(self, z: np.ndarray) -> Iterator[tuple[Covariance, np.ndarray]]:
+    def _targets(self, z: np.ndarray) -> Iterator[Target]:
         for covariance in self._factors:
             log = covariance.log(z)
             if len(log) > 1:
@@ -76,10 +98,9 @@ class Restarts:
 
     def highest(self, search: Search, close: float) -> Search:
         """Return a search that has come `close` to a maximum, or another that ends higher."""
-        for target in list(self._targets(search.point.z)):
-            other = self._from(search, [target])
-            several = len(target[1]) > 1  # then a rough climb may stop well short
-            if other is not None and other.point.value > search.point.value + _GAIN - several:
+        for start in self._starts(search, [[target] for target in self._targets(search.point.z)]):
+            other = _climb(search, start)
+            if other and other.point.value + start.shortfall > search.point.value + _GAIN:
                 with suppress(FitError, Failed):
                     other.approach(close)
                     height = search.objective(search.point.z, other.effort, search.point, False)

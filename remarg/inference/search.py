@@ -19,7 +19,6 @@ _WEAK = 1.0  # a bounded parameter with a larger error on its free scale may be 
 _MOST_INFLATION = 3e7
 _WILD = 30.0  # an error on the log or logit scale that leaves the whole support plausible
 _LOOSE = 1e-4
-_RISE = 1e-3  # a change in the objective that is no rounding, and no remnant of a search
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,7 @@ class Search:
     pinned
         For each coordinate, the sign of the edge at which it is held, or 0.
     limits
-        For each coordinate that is held on its way to infinity, a point a little way back.
+        For each coordinate that is held on its way to infinity, a short move back along that way.
     working
         The cheapest rule that was found to give the same estimates as the verified one.
     """
@@ -115,41 +114,20 @@ class Search:
                 raise unidentified(self.problem, flat)
             self._measure(effort)
 
-    def _profiled(self, j: int, value: float, near: Point) -> Point:
-        """Return the best point with one more coordinate held at a value."""
-        free = (self.pinned == 0) & (np.arange(len(near.z)) != j)
-        start = self.objective(
-            np.where(free | (self.pinned != 0), near.z, value), self.effort, near
-        )
-        if not np.isfinite(start.value):
-            return start
-        axes = np.eye(len(free))[:, free] / np.sqrt(self.objective.size)
-        basis = measure(self.objective, self.effort, start, axes, self.bounded, rescale=True).basis
-        # A direction that is flat here would send the others astray.
-        basis = basis / np.maximum(1, np.abs(basis / (1 + np.abs(near.z))[:, None]).max(axis=0))
-        return ascend(self.objective, self.effort, start, basis, 1e-7)
-
     def _held_at_limit(self, which: np.ndarray) -> bool:
         """Pin one of some coordinates along which the objective is flat, if it rose to that level.
 
-        The others that go to infinity with it then stay where it leaves them. If the objective is
-        as high with the coordinate back at 0, the data do not identify it.
+        The others that go to infinity with it then stay where it leaves them.
         """
-        point, which = self.point, which & (self.pinned == 0)
-        if not which.any():
+        point, free = self.point, self.pinned == 0
+        if not (which & free).any():
             return False
-        j = int(np.argmax(np.where(which, np.abs(point.z), -1)))
-        if not self._profiled(j, 0, point).value < point.value - _RISE:
+        j = int(np.argmax(np.where(which & free, np.abs(point.z), -1)))
+        limit = boundary.limit(self.objective, self.effort, point, j, free, self.bounded)
+        if limit is None:
             return False
-        for back in 0.1 / 3.0 ** np.arange(8):
-            inner = self._profiled(j, (1 - back) * point.z[j], point)
-            if inner.value > point.value - _RISE:
-                break
-        further = self._profiled(j, (1 + back) * point.z[j], point)
-        if not further.value > point.value - boundary.LOSS:
-            return False
-        self.point, self.pinned[j] = further, np.sign(point.z[j])
-        self.limits[j] = inner.z - further.z
+        self.point, self.limits[j] = limit
+        self.pinned[j] = np.sign(point.z[j])
         self._start_afresh(np.minimum(self.metric.conditional_errors, 1 + np.abs(point.z)))
         return True
 
