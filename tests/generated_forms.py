@@ -29,7 +29,7 @@ EFFECTS = {
 }
 # What the parameter c explains. No effect reaches any of them.
 EXTRAS = ["baseline", "hurdle", "outside study", "penalty"]
-METHODS = {
+FITTERS = {
     "ML": remarg.fit_ml,
     "robust": partial(remarg.fit_ml, robust=True),
     "MAP": remarg.fit_map,
@@ -102,15 +102,17 @@ def as_long(data, who, rng, codes=None):
 
 def numbers(case, lik):
     """Return an analysis's results, each with the difference that it is allowed."""
-    fit, found = METHODS[case.method](lik), {"total": (lik.total(PARAMS), 1e-4)}
+    found = {"total": (lik.total(PARAMS), 1e-4)}
+    if case.method == "contrast":
+        table = remarg.contrast(lik, "y", {"x": 1.0}, {"x": 0.0}, params=PARAMS)
+        return found | {"contrast": (table.to_numpy(), 1e-5)}
+    fit = FITTERS[case.method](lik)
     criteria = ["log_likelihood"] + ([] if case.method == "MAP" else ["aic", "bic"])
     found |= {name: (getattr(fit, name), 2e-3) for name in criteria}
     table, places = fit.summary(), ["estimate", "lower", "upper"]
     errors = table["se"].fillna(1) / np.where(table.index == "s", 0.1 + fit.params["s"], 1)
     table.loc["s", places] = np.log(table.loc["s", places] + 0.1)
-    found["summary"] = (table.to_numpy(), 0.03 * errors.to_numpy()[:, None])
-    table = remarg.contrast(lik, "y", {"x": 1.0}, {"x": 0.0}, params=PARAMS)
-    return found | {"contrast": (table.to_numpy(), 1e-5)}
+    return found | {"summary": (table.to_numpy(), 0.03 * errors.to_numpy()[:, None])}
 
 
 def predictions(lik, data, rng):
@@ -130,7 +132,7 @@ def predictions(lik, data, rng):
 def differences(seed):
     """Return the gaps between the two ways, as multiples of what is allowed."""
     rng = np.random.default_rng(seed)
-    options = (FAMILIES, EFFECTS, EXTRAS, PAIRS, METHODS)
+    options = (FAMILIES, EFFECTS, EXTRAS, PAIRS, [*FITTERS, "contrast"])
     case = Case(*(str(rng.choice(list(some))) for some in options), gaps=rng.random() < 0.5)
     data, everyone = tables(case, rng), np.arange(N)
     marginal, counts = remarg.marginalize(case.long, "u"), rng.permutation(np.arange(N) % 4)
