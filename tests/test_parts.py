@@ -21,6 +21,7 @@ def liks():
     return clinics.in_parts(), clinics.pooled()
 
 
+@pytest.mark.slow
 def test_likelihoods_and_effects_are_those_of_the_pooled_data(liks):
     split, pooled = liks
     assert split.subjects.equals(pooled.subjects)

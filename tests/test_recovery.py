@@ -15,7 +15,8 @@ DRAWS = 6000
 
 
 @pytest.mark.parametrize(
-    ("effects", "sd", "likelihood"), [(2, 3.0, False), (4, 0.7, True), (4, 2.5, True)]
+    ("effects", "sd", "likelihood"),
+    [(2, 3.0, False), (4, 0.7, True), pytest.param(4, 2.5, True, marks=pytest.mark.slow)],
 )
 def test_drawn_effects_have_their_law_given_the_data(effects, sd, likelihood):
     y = COUNTS[:, :effects]
