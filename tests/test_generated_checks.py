@@ -12,7 +12,7 @@ def assert_agreement(check, seed):
     assert {name: gap for name, gap in gaps.items() if not gap <= 1} == {}, case
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", [*range(10), 1385])  # the last has sites "b" and "given b"
 def test_the_density_is_numpyros(seed):
     assert_agreement(generated_density, seed)
 

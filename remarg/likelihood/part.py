@@ -15,7 +15,7 @@ from remarg.model import checks, padding, subjects
 from remarg.model.call import Call, unknown_site
 from remarg.model.layout import Layout
 from remarg.model.naming import Naming
-from remarg.model.proved import Proved, prove
+from remarg.model.proved import Proved, flag, prove
 from remarg.model.rows import Rows, declared_owners
 from remarg.model.tracing import Traced, trace
 from remarg.program import function
@@ -201,7 +201,7 @@ class Part:
 
     @cached_property
     def _defaults(self) -> dict[str, Any]:
-        names = [*self.optional, *(key for key in self.proved.inputs if key.startswith("given "))]
+        names = [*self.optional, *self.proved.flags]
         return self.function({}, {name: self.proved.inputs[name] for name in names}).on_host({})
 
     def params(self, params: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -215,7 +215,7 @@ class Part:
 
     def inputs(self, given: dict[str, Any]) -> dict[str, Any]:
         """Complete the parameters with the defaults of those that may be left out."""
-        flags = {f"given {name}": np.array(True) for name in given}
+        flags = {flag(name): np.array(True) for name in given}
         return self._defaults | given | {k: v for k, v in flags.items() if k in self._defaults}
 
     def values(

@@ -17,6 +17,11 @@ from remarg.structure.grouping import Grouping, follow, group, renumbered
 from remarg.structure.units import Claim, Proof, Term, Units
 
 
+def flag(name: str) -> str:
+    """Return the key of a site's flag, which a null character keeps apart from sites' names."""
+    return f"\0given {name}"
+
+
 @dataclass(frozen=True)
 class Proved:
     """The terms of a model, and how they fall into subjects.
@@ -44,11 +49,15 @@ class Proved:
     by_row: tuple[str, int] | None = None
 
     @property
+    def flags(self) -> dict[str, Var]:
+        """The variables that tell whether `params` gave a value to a site that may go without."""
+        given = self.traced.select("given", self.traced.named("parameter", "param"))
+        return {flag(name): var for name, var in given.items()}
+
+    @property
     def inputs(self) -> dict[str, Var]:
         """The variables that `params` supplies."""
-        names = self.traced.named("parameter", "param")
-        given = {f"given {name}": var for name, var in self.traced.select("given", names).items()}
-        return self.traced.select("value", names) | given
+        return self.traced.select("value", self.traced.named("parameter", "param")) | self.flags
 
     def unit_steps(self, names: Iterable[str]) -> Iterator[dict[tuple[str, str], np.ndarray]]:
         """Yield some effects' real coordinates, with each in turn at 1 in every unit."""
