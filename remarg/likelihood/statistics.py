@@ -25,7 +25,7 @@ def _beyond(values: np.ndarray, side: int) -> np.ndarray | None:
     if values.dtype.kind not in "ifM" or not (known := values[~pd.isna(values)]).size:
         return None
     low, high, rows = known.min(), known.max(), values.copy()
-    step = (high - low) + 1
+    step = (high - low) + np.ones_like(high - low)  # a day or a second, for a date
     rows[0 if side < 0 else -1] = low - step if side < 0 else high + step
     return rows
 
