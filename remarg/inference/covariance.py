@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.optimize import least_squares
 
-from remarg.inference.space import Space
+from remarg.inference.space import Space, unremarkable
 from remarg.likelihood.part import Part
 from remarg.program.function import Function, extract
 from remarg.program.graph import Graph, Var
@@ -93,7 +93,7 @@ class Covariance:
         found = cls(
             factor, space, function, steps, np.zeros(0), np.zeros(0), np.isin(space.sites, own)
         )
-        moved = z + found.moving * (0.3 + np.cos(np.arange(len(z))) / 5)
+        moved = z + found.moving * unremarkable(len(z))
         here, there = found._loadings(z), found._loadings(moved)
         if not np.isfinite(here + there).all() or np.allclose(here, there, rtol=1e-6, atol=0):
             return None

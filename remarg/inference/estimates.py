@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from remarg.inference.space import Space, site_values
+from remarg.inference.space import Space, site_values, unremarkable
 from remarg.likelihood.part import Part
 
 _STEP = 1e-3  # standard errors
@@ -131,7 +131,7 @@ class Estimates:
         shape = self.part.traced.sites[name].shape
         if len(shape) < 2 or not 1 < shape[-1] == shape[-2]:
             return False
-        points = (self.z, 0.3 + np.cos(np.arange(len(self.z))) / 5)
+        points = (self.z, unremarkable(len(self.z)))
         found = np.array([site_values(self.part, self.space, z, [name])[name] for z in points])
         return np.allclose(found, found.mT) and np.allclose(np.diagonal(found, 0, -2, -1), 1)
 

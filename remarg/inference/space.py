@@ -91,6 +91,11 @@ class Space:
         return sum(self._arrays(z, "jacobian").values())
 
 
+def unremarkable(size: int) -> np.ndarray:
+    """Return an unconstrained point with no zero and no tie, where no identity holds by chance."""
+    return 0.3 + np.cos(np.arange(size)) / 5
+
+
 def unconstrain(
     part: Part, space: Space, values: Mapping[str, Any], others: np.ndarray
 ) -> np.ndarray:
