@@ -5,20 +5,20 @@ Importing remarg turns on JAX's float64, because float32 gives wrong likelihoods
 
 import jax
 
-from remarg.analysis.contrasts import average_coefficients, contrast
-from remarg.analysis.prediction import predict
-from remarg.analysis.simulation import bootstrap, simulate
 from remarg.distributions.discrete import Discrete
 from remarg.distributions.event_time import EventTime
 from remarg.errors import AccuracyError, FitError, RemargError, StructureError
-from remarg.inference.fit import Fit
-from remarg.inference.fitting import fit_map, fit_ml
-from remarg.inference.profile import profile
-from remarg.inference.ratio_test import lr_test
-from remarg.inference.wrong import compare_fits, fit_variant
+from remarg.fitting.maximum import fit_map, fit_ml
+from remarg.fitting.profile import profile
+from remarg.fitting.ratio_test import lr_test
+from remarg.fitting.result import Fit
+from remarg.fitting.variant_fits import compare_fits, fit_variant
+from remarg.integrate.fixed_rules import GaussHermite, Laplace
 from remarg.likelihood.handler import marginalize
 from remarg.likelihood.likelihood import Likelihood, combine
-from remarg.quadrature.rules import GaussHermite, Laplace
+from remarg.prediction.contrasts import average_coefficients, contrast
+from remarg.prediction.predict import predict
+from remarg.prediction.simulation import bootstrap, simulate
 from remarg.report.integrand_plot import plot_integrand
 from remarg.report.likelihood_plots import plot_error, plot_variants
 from remarg.report.posterior import nuts, to_arviz

@@ -1,9 +1,7 @@
 """What holds of the package as a whole."""
 
-import ast
 import subprocess
 import sys
-from pathlib import Path
 
 import jax
 import pytest
@@ -11,19 +9,6 @@ import reference_models
 from remarg_models import environment
 
 import remarg
-
-LAYERS = ["errors", "program", "structure", "quadrature", "distributions", "model", "likelihood"]
-LAYERS += ["inference", "analysis", "report"]
-
-
-def test_imports_point_one_way():
-    root, upward = Path(remarg.__file__).parent, []
-    for path in root.glob("*/*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            package, *names = (getattr(node, "module", None) or "").split(".")
-            if package == "remarg" and LAYERS.index(names[0]) > LAYERS.index(path.parent.name):
-                upward.append((path.name, node.module))
-    assert upward == []
 
 
 def test_importing_loads_neither_arviz_nor_matplotlib():

@@ -7,9 +7,10 @@ import numpy as np
 import pandas as pd
 
 from remarg.errors import StructureError
-from remarg.likelihood.part import Part
-from remarg.model.edits import differ
-from remarg.model.rows import Unplaced
+from remarg.frontend.edits import differ
+from remarg.frontend.sites import FITTED, Aspect, Kind
+from remarg.likelihood.bound import BoundModel
+from remarg.terms.rows import Unplaced
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Facts:
 
     Attributes
     ----------
-    priors, derived, loose
+    priors, derived, unowned
         By site, at one value of the parameters: their values and priors, the deterministic sites
         that no effect reaches, and the terms of no subject.
     """
@@ -32,27 +33,27 @@ class Facts:
     unplaced: Sequence[Unplaced]
     priors: Mapping[str, np.ndarray]
     derived: Mapping[str, np.ndarray]
-    loose: Mapping[str, np.ndarray]
+    unowned: Mapping[str, np.ndarray]
 
     @classmethod
-    def of(cls, part: Part) -> "Facts":
-        traced, rows, names = part.traced, part.rows, part.visible("parameter", "param")
-        independent = [name for name in names if not traced.varies("prior", name)]
-        terms = {i: part.proved.terms[i].var for i in rows.owners if rows.loose(i).any()}
-        pieces = [(rows.sites[i], a[rows.loose(i)]) for i, a in traced.somewhere(terms).items()]
+    def of(cls, part: BoundModel) -> "Facts":
+        traced, rows, names = part.traced, part.rows, part.visible(*FITTED)
+        independent = [name for name in names if not traced.varies(Aspect.PRIOR, name)]
+        terms = {i: part.table.terms[i].var for i in rows.owners if rows.unowned(i).any()}
+        pieces = [(rows.sites[i], a[rows.unowned(i)]) for i, a in traced.somewhere(terms).items()]
         priors, values = (
-            traced.somewhere(traced.select(w, independent)) for w in ("prior", "value")
+            traced.somewhere(traced.select(w, independent)) for w in (Aspect.PRIOR, Aspect.VALUE)
         )
         return cls(
             {name: traced.sites[name].shape for name in names},
-            (sorted(part.proved.units), part.options.rule, part.options.tol),
+            (sorted(part.effects), part.options.rule, part.options.tol),
             part.subjects.labels if part.subjects.dim in part.naming.coords else None,
             len(part.subjects),
             part.subjects.people,
             part.subjects.weights is not None,
             rows.unplaced,
             {name: np.append(value, priors.get(name, ())) for name, value in values.items()},
-            traced.somewhere(traced.select("value", part.visible("deterministic"))),
+            traced.somewhere(traced.select(Aspect.VALUE, part.visible(Kind.DETERMINISTIC))),
             {site: np.hstack([a for name, a in pieces if name == site]) for site, _ in pieces},
         )
 
@@ -69,10 +70,10 @@ def differing(found: Sequence[Mapping[str, np.ndarray]]) -> list[str]:
 
 def repeated(parts: Sequence[Facts]) -> list[frozenset[str]]:
     """Return for each part the terms of no subject that an earlier part has counted already."""
-    own, seen, found = set(differing([part.loose for part in parts])), set[str](), []
+    own, seen, found = set(differing([part.unowned for part in parts])), set[str](), []
     for part in parts:
-        found.append(frozenset(seen & part.loose.keys()))
-        seen |= part.loose.keys() - own
+        found.append(frozenset(seen & part.unowned.keys()))
+        seen |= part.unowned.keys() - own
         for site in part.unplaced:
             if site.likely and site.site in found[-1]:
                 raise site.refusal("whether they count once or in every part")

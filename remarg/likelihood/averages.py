@@ -2,28 +2,25 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from functools import cached_property
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from remarg.likelihood.part import Part
-from remarg.model.integrand import Integrand, Readout
-from remarg.program.pytree import is_traced, record, static
-from remarg.program.steered import steered
-from remarg.quadrature.continuous import Continuous, cheap_efforts
-from remarg.quadrature.task import Effort, Task, rounding
+from remarg.backend.hybrid_jit import hybrid_jit
+from remarg.integrate.integrand import Integrand, Readout
+from remarg.integrate.integrator import Integrator, Task, rounding
+from remarg.integrate.rule import Rule, candidates, cheapest, refinements
+from remarg.ir.pytree import is_traced, record, static
+from remarg.likelihood.bound import BoundModel
+from remarg.likelihood.integrals import unpadded
+from remarg.proof.units import Role
+from remarg.terms.table import TermTable
 
-_DEPTHS = (20.0, 32.0, 48.0, 72.0, 110.0)
 _KINKED = 0.05  # the relative change allowed in a mean absolute value, which converges slowly
 _ROUGH = 1e-4  # the relative error allowed in a mean at one of many draws
-
-
-def unpadded(array: Any, shape: Sequence[int]) -> Any:
-    """Return the model's own elements of an array from compiled code, which may have more."""
-    return array[(*map(slice, shape), ...)]
 
 
 @record
@@ -64,89 +61,87 @@ class Powers:
         )
 
 
-@steered
-def averaged(integrand: Any, powers: Powers, params: Any, effort: Effort, tol: Any) -> Any:
+@hybrid_jit
+def averaged(integrand: Any, powers: Powers, params: Any, rule: Rule, tol: Any) -> Any:
     """Return whether each subject's integral is sound, its error, and the means."""
-    task = Task(integrand.given(params), effort)
+    task = Task(integrand.given(params), rule)
     powers = Powers(powers.readout.given(params), powers.origin, powers.classes)
-    (value, error, _), means = task.stage.average(task, powers)
+    (value, error, _), means = task.integrator.average(task, powers)
     return (error <= tol + 2 * rounding(value)) & jnp.isfinite(value), error, means
 
 
-@steered
+@hybrid_jit
 def _modes(
-    integrand: Integrand, peaked: Integrand, readout: Readout, params: Any, effort: Any
+    integrand: Integrand, peaked: Integrand, readout: Readout, params: Any, rule: Any
 ) -> Any:
-    return readout.given(params)(Task(integrand.given(params), effort).mode(peaked.given(params)))
+    return readout.given(params)(Task(integrand.given(params), rule).mode(peaked.given(params)))
 
 
 @dataclass(frozen=True)
 class Average:
     """Some of a model's terms, by number, ready to be averaged over the effects."""
 
-    part: Part
+    part: BoundModel
+    table: TermTable
     integrand: Integrand
     readout: Readout
     peaked: Integrand
 
     @classmethod
-    def of(cls, part: Part, roles: Sequence[str], terms: Sequence[int]) -> "Average":
+    def of(cls, part: BoundModel, roles: Sequence[Role], terms: Sequence[int]) -> "Average":
         def make() -> Average:
-            layout = part.layout(roles, [part.proved.terms[i].var for i in terms])
-            peaks = part.proved.numbers(["peak" if role == "prior" else role for role in roles])
-            return cls(part, layout.integrand(), layout.readout(terms), layout.integrand(peaks))
+            peaks = part.table.numbers([Role.PEAK if r is Role.PRIOR else r for r in roles])
+            table = part.integrals.padded([*part.table.numbers(roles), *peaks, *terms])
+            plan = part.integrals.plan(table, roles, [table.terms[i].var for i in terms])
+            return cls(part, table, plan.integrand(), plan.readout(terms), plan.integrand(peaks))
 
         return part.cached(("average", tuple(roles), tuple(terms)), make)
 
     @property
     def tol(self) -> float:
-        return self.part.tolerance(self.integrand.stages)
+        return self.part.integrals.tolerance(self.integrand.integrators)
 
     def _own(self, term: int, array: Any) -> np.ndarray:
         part = self.part
         return unpadded(
             array if is_traced(array) else np.asarray(array),
-            part.traced.graph.shapes[part.proved.terms[term].var],
+            part.traced.graph.shapes[part.table.terms[term].var],
         )
 
-    def on_rule(self, params: Any, effort: Effort, origin: Any, classes: Any) -> Any:
+    def on_rule(self, params: Any, rule: Rule, origin: Any, classes: Any) -> Any:
         powers = Powers(self.readout, origin, classes)
-        return averaged(self.integrand, powers, params, effort, self.tol)
+        return averaged(self.integrand, powers, params, rule, self.tol)
 
-    def _means(self, params: Any, effort: Effort, origin: Any = None, classes: Any = ()) -> Any:
+    def _means(self, params: Any, rule: Rule, origin: Any = None, classes: Any = ()) -> Any:
         padded = {i: np.zeros(self.readout.owners(0)[i].shape) for i in origin or {}}
         for i, array in padded.items():
             unpadded(array, origin[i].shape)[...] = origin[i]
-        ok, error, means = self.on_rule(params, effort, padded, tuple(classes))
+        ok, error, means = self.on_rule(params, rule, padded, tuple(classes))
         return ok, error, {key: self._own(key[0], mean) for key, mean in means.items()}
 
     def at_mode(self, params: Mapping[str, Any]) -> dict[int, Any]:
-        found = _modes(self.integrand, self.peaked, self.readout, params, Effort(self.tol))
+        rule = self.part.integrals.verified(self.integrand.integrators)
+        found = _modes(self.integrand, self.peaked, self.readout, params, rule)
         return {i: self._own(i, array) for i, array in found.items()}
 
     @property
-    def dim(self) -> int:
-        return sum(stage.dim for stage in self.integrand.stages if isinstance(stage, Continuous))
+    def integrators(self) -> Sequence[Integrator]:
+        """Those whose rule decides how accurate the means are."""
+        return self.integrand.integrators
 
-    def efforts(self) -> list[Effort]:
-        """Return ever finer and wider rules: one may fit the integrand and not its product."""
-        first, growth = {1: (33, 2.0), 2: (25, 1.5)}.get(self.dim, (15, 1.3))
-        # Heavy tails need more nodes than these anyway; then only a tighter `tol` changes the step.
-        tighter = 1 if self.dim > 2 else 10
-        return [
-            Effort(max(self.tol / tighter**k, 1e-13), True, True, int(first * growth**k), d).dial()
-            for k, d in enumerate(_DEPTHS)
-        ]
+    @cached_property
+    def rules(self) -> list[Rule]:
+        return [rule.dynamic() for rule in refinements(self.integrators, self.tol)]
 
-    def once(self, params: Any, effort: Effort, origin: Any = None, classes: Any = ()) -> dict:
-        ok, error, means = self._means(params, effort, origin, classes)
-        self.part.require(ok, error)
+    def once(self, params: Any, rule: Rule, origin: Any = None, classes: Any = ()) -> dict:
+        ok, error, means = self._means(params, rule, origin, classes)
+        self.part.require(*(np.asarray(a)[: len(self.part.subjects)] for a in (ok, error)))
         return means
 
     def settle(
         self, params: Any, origin: Any = None, classes: Any = ()
-    ) -> tuple[dict[tuple[int, int], np.ndarray], Effort]:
-        """Return means by (term, power), NaN where they do not settle, and a rule that was enough.
+    ) -> tuple[dict[tuple[int, int], np.ndarray], int]:
+        """Return means by (term, power), NaN where they do not settle, and which rule was enough.
 
         Parameters
         ----------
@@ -155,10 +150,9 @@ class Average:
         classes
             Pairs of a term that is a code, and how many of its values' probabilities are wanted.
         """
-        efforts = self.efforts()
-        last = self.once(params, efforts[0], origin, classes)
-        for enough, effort in pairwise(efforts):  # noqa: B007
-            means, settled = self.once(params, effort, origin, classes), {}
+        last = self.once(params, self.rules[0], origin, classes)
+        for enough, rule in enumerate(self.rules[1:]):  # noqa: B007
+            means, settled = self.once(params, rule, origin, classes), {}
             for (i, k), mean in means.items():
                 size = np.abs(np.nan_to_num(mean, posinf=0, neginf=0))
                 spread = np.sqrt(means[i, 2]) if (i, 2) in means else _size(mean)
@@ -172,23 +166,24 @@ class Average:
             last = means
         return {key: np.where(settled[key], mean, np.nan) for key, mean in means.items()}, enough
 
-    def quickest(self, points: Sequence[Any]) -> Effort:
+    def quickest(self, points: Sequence[Any]) -> Rule:
         """Return the cheapest rule that gives nearly the settled means at all these parameters."""
         truths, enough = zip(*map(self.settle, points), strict=True)
         bound = max(_ROUGH, 2 * self.tol)
 
-        def suffices(effort: Effort, params: Any, truth: Mapping[Any, np.ndarray]) -> bool:
-            means = self._means(params, effort)[2]
+        def suffices(rule: Rule, params: Any, truth: Mapping[Any, np.ndarray]) -> bool:
+            means = self._means(params, rule)[2]
             return all(
                 np.allclose(means[key], mean, bound, bound * _size(mean) / 10, equal_nan=True)
                 for key, mean in truth.items()
                 if key[1]
             )
 
-        for effort in (effort.dial() for effort in cheap_efforts(self.tol, self.dim)):
-            if all(suffices(effort, *pair) for pair in zip(points, truths, strict=True)):
-                return effort
-        return max(enough, key=lambda effort: int(effort.nodes))
+        cheap = [rule.dynamic() for rule in candidates(self.integrators, self.tol)[:-1]]
+        cases = list(zip(points, truths, strict=True))
+        return cheapest(
+            [*cheap, self.rules[max(enough)]], lambda rule: all(suffices(rule, *c) for c in cases)
+        )
 
 
 def _size(mean: np.ndarray) -> float:

@@ -1,22 +1,21 @@
 """A report on what a modeller should verify about a marginal likelihood."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from html import escape
 from typing import Any
 
-import jax
 import numpy as np
 from numpyro import handlers
 
 from remarg.errors import RemargError
+from remarg.frontend.sites import Aspect
+from remarg.integrate.fixed_rules import Laplace
+from remarg.integrate.rule import Rule, verified
+from remarg.likelihood.bound import BoundModel
 from remarg.likelihood.marginal import Marginal, evaluate
-from remarg.likelihood.part import JOINT, Part
-from remarg.likelihood.table import Table
-from remarg.model.layout import Layout
-from remarg.program.function import on_device
-from remarg.quadrature.rules import Laplace
-from remarg.quadrature.task import Effort
+from remarg.likelihood.noted_table import NotedTable
+from remarg.proof.units import Role
 
 MOST_PATTERNS = 64
 _ACCURATE = "Each integral meets its tolerance"
@@ -47,7 +46,7 @@ class Check:
     """
 
     findings: tuple[Finding, ...]
-    subjects: Table
+    subjects: NotedTable
 
     @property
     def ok(self) -> bool:
@@ -62,25 +61,25 @@ class Check:
         return f"<ul>{items}</ul>{self.subjects._repr_html_()}"
 
 
-def _prior_mass(part: Part, params: Mapping[str, Any]) -> np.ndarray:
-    size, integrand = len(part.subjects), part.layout(["prior"]).integrand()
-    nothing = replace(part.unreached, attached={}, loose={})
-    marginal = Marginal(integrand, nothing, on_device(np.ones(integrand.stages[0].size)))
-    logs = np.asarray(evaluate(marginal, params, part.effort)[0].value)
+def _prior_mass(part: BoundModel, params: Mapping[str, Any]) -> np.ndarray:
+    integrand = part.integrals.plan(part.table, [Role.PRIOR]).integrand()
+    marginal = Marginal(integrand, np.ones(integrand.integrators[0].size))
+    rule = verified(integrand.integrators, part.tol)
+    logs = np.asarray(evaluate(marginal, params, rule)[0].value)
     # Crossed factors are independent under the prior, and are not integrated block by block.
-    return np.exp(np.full(size, logs.sum()) if part.proved.grouping.crossed else logs[:size])
+    return np.exp(np.full(len(part.subjects), logs.sum()) if part.is_crossed else logs)
 
 
-def _pattern_mass(part: Part, params: Mapping[str, Any]) -> np.ndarray:
+def _pattern_mass(part: BoundModel, params: Mapping[str, Any]) -> np.ndarray:
     """Sum each subject's marginal probability over its outcome patterns, where they are few.
 
     All subjects take their k-th pattern together, so the model is bound once for each k.
     """
     traced, size = part.traced, len(part.subjects)
     patterns, rows = np.ones(size), {}
-    for i in part.proved.numbers(["data"]):
-        name = part.proved.terms[i].site
-        low, high = traced.known("low", name), traced.known("high", name)
+    for i in part.table.numbers([Role.DATA]):
+        name = part.table.terms[i].site
+        low, high = traced.known(Aspect.LOW, name), traced.known(Aspect.HIGH, name)
         owner = np.where(part.rows.counted[i], part.rows.owners[i], -1)
         if not (owner >= 0).any():
             continue
@@ -103,30 +102,28 @@ def _pattern_mass(part: Part, params: Mapping[str, Any]) -> np.ndarray:
             for name, (_, low, states, step) in rows.items()
         }
         other = part.with_model(handlers.condition(part.call.model, data))
-        result, _ = evaluate(other.marginal, params, other.effort)
-        mass += np.where(k < strides, np.exp(np.asarray(result.value)[:size]), 0)
+        mass += np.where(k < strides, np.exp(other.integrals.evaluate(params)[0].value), 0)
     return mass
 
 
-def examine(part: Part, params: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def examine(part: BoundModel, params: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """Return the columns of the report's table."""
-    size, effort = len(part.subjects), part.effort
-    result = jax.device_get(evaluate(part.marginal, params, effort.dial())[0])
-    columns = {"marginal": result.value[:size], "error": result.error[:size]}
-    finer = Effort(effort.tol / (100 if effort.tol < 1e-4 else 3), True, True, 0, 30.0).dial()
-    refined = np.asarray(evaluate(part.marginal, params, finer)[0].value)[:size]
+    size, integrals = len(part.subjects), part.integrals
+    result = integrals.evaluate(params, integrals.rule.dynamic())[0]
+    columns = {"marginal": result.value, "error": result.error}
+    settings = tuple(integrator.refined(1) for integrator in integrals.marginal.integrators)
+    # A loose tolerance is that of a dear rule, whose error falls slowly.
+    finer = Rule(part.tol / (100 if part.tol < 1e-4 else 3), settings)
+    refined = integrals.evaluate(params, finer.dynamic())[0].value
     laplace, prior = columns["marginal"], np.ones(size)
-    if part.proved.units:
+    if part.effects:
         prior = _prior_mass(part, params)
 
-        def by_rule(rule: Any) -> np.ndarray:
+        def by_rule(rule: Laplace | None) -> np.ndarray:
             try:
-                integrand = Layout(part.frame, JOINT, rule, part.options.tol).integrand()
+                return part.with_rule(rule, part.options.tol).integrals.evaluate(params)[0].value
             except RemargError:
                 return np.full(size, np.nan)
-            other = Marginal(integrand, part.unreached, part.marginal.multipliers)
-            effort = Effort(part.tolerance(integrand.stages))
-            return np.asarray(evaluate(other, params, effort)[0].value)[:size]
 
         laplace = by_rule(Laplace())
         if part.options.rule is not None:
@@ -140,7 +137,9 @@ def examine(part: Part, params: Mapping[str, Any]) -> dict[str, np.ndarray]:
     }
 
 
-def report(table: Table, multipliers: np.ndarray, tol: float, structure: Sequence[str]) -> Check:
+def report(
+    table: NotedTable, multipliers: np.ndarray, tol: float, structure: Sequence[str]
+) -> Check:
     """Judge the columns of `examine`."""
 
     def within(claim: str, column: str, target: float, bound: float, missing: str) -> Finding:

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from remarg.frontend.sites import Aspect
 from remarg.likelihood.averages import Average
-from remarg.likelihood.part import JOINT, Part
+from remarg.likelihood.bound import BoundModel
+from remarg.proof.units import JOINT, Role
 
 
 @dataclass(frozen=True)
@@ -32,30 +34,30 @@ class Effect:
     probs: np.ndarray | None = None
 
 
-def _average(part: Part) -> Average:
-    terms, sites = part.proved.terms, part.traced.sites
-    codes = [i for i in part.proved.numbers(["code"]) if sites[terms[i].site].is_discrete]
-    return Average.of(part, JOINT, part.proved.numbers(["value"]) + codes)
+def _average(part: BoundModel) -> Average:
+    terms, sites = part.table.terms, part.traced.sites
+    codes = [i for i in part.table.numbers([Role.CODE]) if sites[terms[i].site].is_discrete]
+    return Average.of(part, JOINT, part.table.numbers([Role.VALUE]) + codes)
 
 
-def modes(part: Part, params: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    if not part.proved.units:
+def modes(part: BoundModel, params: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    if not part.effects:
         return {}
     found = _average(part).at_mode(params)
-    return {part.proved.terms[i].site: found[i] for i in part.proved.numbers(["value"])}
+    return {part.table.terms[i].site: found[i] for i in part.table.numbers([Role.VALUE])}
 
 
-def effects(part: Part, params: Mapping[str, Any]) -> dict[str, Effect]:
-    if not part.proved.units:
+def effects(part: BoundModel, params: Mapping[str, Any]) -> dict[str, Effect]:
+    if not part.effects:
         return {}
-    average, terms = _average(part), part.proved.terms
+    average, terms = _average(part), part.table.terms
     mode = average.at_mode(params)
-    values = {terms[i].site: i for i in mode if terms[i].role == "value"}
-    codes = {terms[i].site: i for i in mode if terms[i].role == "code"}
+    values = {terms[i].site: i for i in mode if terms[i].role == Role.VALUE}
+    codes = {terms[i].site: i for i in mode if terms[i].role == Role.CODE}
     origin = {i: mode[i].astype(float) for i in values.values()}
     classes = {}
     for name, i in codes.items():
-        states = part.traced.known("states", name)
+        states = part.traced.known(Aspect.STATES, name)
         classes[i] = (
             int(states) if states is not None else 1 << int(mode[i].max() + 16).bit_length()
         )
@@ -74,8 +76,12 @@ def effects(part: Part, params: Mapping[str, Any]) -> dict[str, Effect]:
     return found
 
 
-def _likeliest(part: Part, params: Mapping[str, Any], name: str, probs: np.ndarray) -> np.ndarray:
+def _likeliest(
+    part: BoundModel, params: Mapping[str, Any], name: str, probs: np.ndarray
+) -> np.ndarray:
     """Return the value of each element's likeliest code, whatever the other effects are."""
     variables = part.traced.vars
-    value = part.function({"code": variables["code", name]}, {name: variables["value", name]})
+    value = part.function(
+        {"code": variables[Aspect.CODE, name]}, {name: variables[Aspect.VALUE, name]}
+    )
     return np.array(value.on_host({**params, "code": probs.argmax(axis=-1)})[name])

@@ -12,17 +12,18 @@ import numpyro
 from numpyro.primitives import Messenger
 
 from remarg.errors import StructureError
+from remarg.frontend import contents
+from remarg.frontend.call import Call
+from remarg.frontend.recorder import Message
+from remarg.frontend.sites import FITTED, Aspect
+from remarg.frontend.wrappers import unwrap
+from remarg.integrate.fixed_rules import GaussHermite
+from remarg.likelihood.bound import BoundModel, Options, bind
 from remarg.likelihood.hazards import with_hazards_checked
 from remarg.likelihood.likelihood import Likelihood
-from remarg.likelihood.marginal import evaluate
 from remarg.likelihood.outer import with_outer_handlers
-from remarg.likelihood.part import Options, Part
 from remarg.likelihood.parts import Parts
-from remarg.model import contents
-from remarg.model.call import Call
-from remarg.model.recorder import Message
-from remarg.model.wrappers import unwrap
-from remarg.quadrature.rules import GaussHermite
+from remarg.terms import sizes
 
 
 class marginalize(Messenger):
@@ -109,31 +110,32 @@ class marginalize(Messenger):
         """Prove the model's structure on its arguments, and return its likelihoods."""
         given = {f.name: getattr(self.options, f.name) for f in fields(self.options)}
         data = contents.kept({name: value for name, value in given.items() if not callable(value)})
-        part = Part(Call(self.fn, args, kwargs).kept(), replace(self.options, **data))
-        part.marginal  # noqa: B018 - planned now, so that a design out of reach is refused now
+        part = bind(Call(self.fn, args, kwargs).kept(), replace(self.options, **data))
+        part.integrals.marginal  # noqa: B018 - planned now, so that a design out of reach is refused now
         return Likelihood(Parts((part,)))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if numpyro.get_mask() is False:
             return self.fn(*args, **kwargs)
         traced = with_outer_handlers(Call(self.fn, args, kwargs), self.options.effects)
-        part = Part(traced.call, self.options, traced=traced)
+        # The caller compiles this into a program of its own, so padding would share nothing.
+        part = replace(bind(traced.call, self.options, traced=traced), size=sizes.even)
         visible = _Visible(part)
         with suppress(_Done), visible:
             visible.check_done()
             part.traced.call()
         params = part.inputs(part.values("params", visible.values, visible.values, ()))
-        result, total = evaluate(part.marginal, params, part.effort)
+        result, total = part.integrals.evaluate(params)
         result, _ = with_hazards_checked(part, params, result, total)
         name, size = factor_name(part), len(part.subjects)
         with numpyro.plate(part.subjects.dim, size):
-            numpyro.factor(name, result.weighted(part.marginal.multipliers)[:size])
-        for site, terms in result.loose.items():
+            numpyro.factor(name, result.weighted(part.subjects.multipliers))
+        for site, terms in result.unowned.items():
             numpyro.factor(f"{name} {site}", terms)
         return None
 
 
-def factor_name(part: Part) -> str:
+def factor_name(part: BoundModel) -> str:
     """Return the name of the factor that stands for the effects and the observations."""
     return "marginal" + "_" * ("marginal" in part.traced.sites)
 
@@ -145,7 +147,7 @@ class _Done(Exception):
 class _Visible(Messenger):
     """Shows outer handlers the sites that no effect reaches, and notes the parameters' values."""
 
-    def __init__(self, part: Part) -> None:
+    def __init__(self, part: BoundModel) -> None:
         super().__init__()
         self._traced = traced = part.traced
         self._hidden = part.hidden
@@ -167,15 +169,15 @@ class _Visible(Messenger):
             msg["stop"] = True
             if msg["type"] == "sample" and msg["value"] is None:
                 blank = np.zeros(self._traced.sites[name].shape)
-                dtype = self._traced.graph.dtypes[self._traced.vars["value", name]]
+                dtype = self._traced.graph.dtypes[self._traced.vars[Aspect.VALUE, name]]
                 msg["value"] = jnp.asarray(unwrap(msg["fn"]).support.feasible_like(blank), dtype)
-        elif msg["type"] == "sample" and self._traced.varies("prior", name):
+        elif msg["type"] == "sample" and self._traced.varies(Aspect.PRIOR, name):
             msg["fn"] = msg["fn"].mask(False)  # its density is inside the integral
 
     def postprocess_message(self, msg: Message) -> None:
         name = next((name for name in self._waiting if self._messages.get(name) is msg), None)
         if name is not None:
-            if self._traced.sites[name].kind in ("parameter", "param"):
+            if self._traced.sites[name].kind in FITTED:
                 self.values[name] = msg["value"]
             self._waiting.discard(name)
             self.check_done()

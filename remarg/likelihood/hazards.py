@@ -3,44 +3,45 @@
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from remarg.errors import AccuracyError
+from remarg.frontend.sites import Aspect
+from remarg.ir.graph import Var
+from remarg.ir.pytree import is_traced
 from remarg.likelihood import effects
-from remarg.likelihood.averages import unpadded
+from remarg.likelihood.bound import BoundModel
 from remarg.likelihood.marginal import Evaluation
-from remarg.likelihood.part import Part
-from remarg.program.pytree import is_traced
-from remarg.structure.faults import position
+from remarg.proof.gaps import position
 
 _SLACK = 100  # times the tolerance on the effects' integrals
 
 
-def _errors(part: Part, params: Mapping[str, Any], centre: Any) -> dict[str, Any]:
+def _errors(part: BoundModel, params: Mapping[str, Any], centre: Any) -> dict[str, Any]:
     """Compare each `EventTime`'s rule with a much finer one, at the modes of the effects."""
-    traced = part.traced
-    errors = traced.select("error", traced.sites)
-    if not errors or (part.proved.units and not part.stages):
+    traced, integrals = part.traced, part.integrals
+    errors = traced.select(Aspect.ERROR, traced.sites)
+    if not errors or (part.effects and not integrals.marginal.integrators):
         return {}
-    if centre is not None and len(part.stages) == 1 and part.marginal.integrand is not None:
-        slots = part.marginal.integrand.placed.slots
-        inputs = {slot.key: traced.graph.marks[slot.key] for slot in slots}
-        shapes = {key: traced.graph.shapes[var] for key, var in inputs.items()}
-        values = {slot.key: unpadded(slot.read((centre,)), shapes[slot.key]) for slot in slots}
+    if len(integrals.marginal.integrators) == 1 and isinstance(centre, np.ndarray | jax.Array):
+        slots = part.cached("slots", lambda: integrals.plan(part.table).slots)
+        inputs: dict[Any, Var] = {slot.key: traced.vars[slot.key] for slot in slots}
+        values: dict[Any, Any] = {s.key: s.read((integrals.by_subject(centre),)) for s in slots}
     else:
-        inputs, values = traced.select("value", part.proved.units), effects.modes(part, params)
+        inputs, values = traced.select(Aspect.VALUE, part.effects), effects.modes(part, params)
     function, point = part.function(inputs, errors), {**params, **values}
     xp, run = (jnp, function) if is_traced((function, point)) else (np, function.on_host)
     found = run(point)
     return {name: xp.where(traced.masked(name), 0, xp.nan_to_num(found[name])) for name in found}
 
 
-def check_hazards(part: Part, params: Mapping[str, Any], centre: Any = None) -> None:
+def check_hazards(part: BoundModel, params: Mapping[str, Any], centre: Any = None) -> None:
     """Raise `AccuracyError` if a cumulative hazard is too far off."""
     for name, error in _errors(part, params, centre).items():
-        if error.max() > _SLACK * part.effort.tol:
+        if error.max() > _SLACK * part.tol:
             raise AccuracyError(
                 f"The cumulative hazard of site {name!r} is off by {error.max():.1g} at "
                 f"{position(int(error.argmax()), error.shape)}. Give EventTime the times at which "
@@ -49,12 +50,12 @@ def check_hazards(part: Part, params: Mapping[str, Any], centre: Any = None) -> 
 
 
 def with_hazards_checked(
-    part: Part, params: Mapping[str, Any], result: Evaluation, total: Any
+    part: BoundModel, params: Mapping[str, Any], result: Evaluation, total: Any
 ) -> tuple[Evaluation, Any]:
     """Put NaN where a cumulative hazard is too far off, for code that cannot raise an error."""
     size = len(result.value)
     for name, error in _errors(part, *lax.stop_gradient((params, result.centre))).items():
-        coarse, owner = error > _SLACK * part.effort.tol, part.rows.of_site(name, error.shape)
+        coarse, owner = error > _SLACK * part.tol, part.rows.of_site(name, error.shape)
         spoilt = jnp.any(coarse)
         total = total * jnp.where(spoilt, jnp.nan, 1)
         if owner is not None and np.all((owner >= 0) | part.traced.masked(name)):

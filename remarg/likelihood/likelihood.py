@@ -4,21 +4,20 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from jax import Array
 
 from remarg.errors import RemargError, StructureError
+from remarg.ir.pytree import is_traced
 from remarg.likelihood import check, effects, variants
+from remarg.likelihood.bound import BoundModel
 from remarg.likelihood.effects import Effect
 from remarg.likelihood.hazards import check_hazards, with_hazards_checked
-from remarg.likelihood.marginal import Evaluation, evaluate
-from remarg.likelihood.part import Part
+from remarg.likelihood.marginal import Evaluation
+from remarg.likelihood.noted_table import NotedTable
 from remarg.likelihood.parts import Parts
-from remarg.likelihood.table import Table
-from remarg.program.pytree import is_traced
 
 Values = Mapping[str, Any] | None
 
@@ -51,17 +50,15 @@ class Likelihood:
         return [function(part, part.params(params), *more) for part, *more in rest]
 
     def _join(self, arrays: Sequence[Any]) -> Any:
-        xp = jnp if is_traced(arrays) else np
-        sizes = [len(part.subjects) for part in self.parts]
-        return xp.concatenate([xp.asarray(a)[:size] for a, size in zip(arrays, sizes, strict=True)])
+        return (jnp if is_traced(arrays) else np).concatenate(arrays)
 
     def _evaluate(self, params: Values) -> list[tuple[Evaluation, Array]]:
-        def checked(part: Part, inputs: dict[str, Any]) -> tuple[Evaluation, Array]:
-            result, total = evaluate(part.marginal, inputs, part.effort)
+        def checked(part: BoundModel, inputs: dict[str, Any]) -> tuple[Evaluation, Array]:
+            result, total = part.integrals.evaluate(inputs)
             part.require(result.ok, result.error)
             if is_traced((inputs, total)):
                 return with_hazards_checked(part, inputs, result, total)
-            check_hazards(part, inputs, jax.device_get(result.centre))
+            check_hazards(part, inputs, result.centre)
             return result, total
 
         return self._each(params, checked)
@@ -91,7 +88,7 @@ class Likelihood:
     def plug_in(self, params: Values = None, at: str = "prior_mean") -> Any:
         """Return log f(data | b) at the "prior_mean", "posterior_mean" or "posterior_mode"."""
 
-        def plugged(part: Part, inputs: dict[str, Any]) -> Array:
+        def plugged(part: BoundModel, inputs: dict[str, Any]) -> Array:
             return variants.conditional(part, inputs, variants.plug_in_values(part, inputs, at))
 
         return self._join(self._each(params, plugged))
@@ -130,7 +127,7 @@ class Likelihood:
         undefined for the model is NaN, and a note below the table says why.
         """
         results = self._evaluate(params)
-        loose = sum(np.sum(terms) for result, _ in results for terms in result.loose.values())
+        unowned = sum(np.sum(terms) for result, _ in results for terms in result.unowned.values())
         if effects is None:
             modes = self._each(params, variants.plug_in_values, ["posterior_mode"] * len(results))
             effects = {
@@ -161,18 +158,18 @@ class Likelihood:
             if name == "shared":
                 column[-1] = values
             else:
-                total = multipliers @ np.where(multipliers > 0, values, 0) + loose
+                total = multipliers @ np.where(multipliers > 0, values, 0) + unowned
                 column[:] = np.append(values, self.parts.add_up(total))
         index = pd.Index([*self.subjects, "total"], name=self.subjects.name, tupleize_cols=False)
-        return Table(table, index=index).noted(notes)
+        return NotedTable(table, index=index).noted(notes)
 
     def check(self, params: Values = None) -> check.Check:
         """Report on the model's assumptions and on each subject's integration error."""
         found = self._each(params, check.examine)
         columns = {name: np.concatenate([part[name] for part in found]) for name in found[0]}
-        multipliers, tol = self.parts.subjects.multipliers, self.parts[0].effort.tol
+        multipliers, tol = self.parts.subjects.multipliers, self.parts[0].tol
         return check.report(
-            Table(columns, index=self.subjects), multipliers, tol, self.parts.describe()
+            NotedTable(columns, index=self.subjects), multipliers, tol, self.parts.describe()
         )
 
 

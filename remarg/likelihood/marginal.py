@@ -1,6 +1,10 @@
-"""The marginal log likelihood of one set of data, as a pure function of the parameters."""
+"""The marginal log likelihood of one table of terms, as a pure function of the parameters.
 
-from collections.abc import Collection, Mapping
+Its results have an entry for each of the table's subjects, padding included. `Integrals` maps them
+back to the user's subjects.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -8,17 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from remarg.backend.function import Function
+from remarg.backend.hybrid_jit import hybrid_jit, kernel
 from remarg.errors import RemargError
-from remarg.model.integrand import Integrand
-from remarg.model.proved import Proved
-from remarg.model.rows import Rows
-from remarg.model.summation import Summation
-from remarg.program import function
-from remarg.program.pytree import is_traced, record, static
-from remarg.program.steered import kernel, steered
-from remarg.quadrature.discrete import Finite
-from remarg.quadrature.task import Effort, Task, rounding
-from remarg.structure.padding import Sizes, pad
+from remarg.integrate.integrator import Integrable, Integrator, Task, rounding
+from remarg.integrate.rule import Rule
+from remarg.ir.graph import Var
+from remarg.ir.pytree import is_traced, record, static
+from remarg.terms.rows import Rows
+from remarg.terms.summation import Summation
+from remarg.terms.table import TermTable
 
 
 class Evaluation(NamedTuple):
@@ -26,103 +29,118 @@ class Evaluation(NamedTuple):
 
     Attributes
     ----------
-    loose
+    unowned
         By site, the observed terms of no subject.
     centre
-        The first stage's modes, from which a nearby evaluation can start.
+        The first integrator's modes, from which a nearby evaluation can start.
     """
 
-    value: Array
-    error: Array
-    ok: Array
-    loose: dict[str, Array]
+    value: Any
+    error: Any
+    ok: Any
+    unowned: dict[str, Array]
     centre: Any
 
     def weighted(self, multipliers: Any) -> Array:
         return multipliers * jnp.where(multipliers > 0, self.value, 0)
 
-    def total(self, multipliers: Any) -> Array:
-        return jnp.sum(self.weighted(multipliers)) + sum(jnp.sum(a) for a in self.loose.values())
-
 
 @record
-class Unreached:
-    """The observed terms that no effect reaches.
+class SubjectSums:
+    """Some terms that need no integral, added up by subject."""
 
-    Attributes
-    ----------
-    attached
-        By term, how to add up the elements that are some subject's.
-    loose
-        By site and term, the positions of the other elements, or None for all.
-    """
-
-    size: int = static()
-    terms: function.Function
-    attached: dict[int, Summation]
-    loose: dict[str, dict[int, Any]]
+    terms: Function
+    summations: dict[int, Summation]
 
     @classmethod
     def of(
-        cls, proved: Proved, frame: Proved, sizes: Sizes, rows: Rows, left_out: Collection[str]
-    ) -> "Unreached":
-        """Return the terms of a model, as computed in its `frame`: the model padded to `sizes`.
+        cls, table: TermTable, owners: Mapping[int, np.ndarray], given: Mapping[str, Var]
+    ) -> "SubjectSums":
+        """Sum the terms that have these `owners`, with the `given` variables as further inputs."""
+        terms = table.function(given, {i: table.terms[i].var for i in owners})
+        return cls(terms, {i: Summation.of(owner, table.subjects) for i, owner in owners.items()})
 
-        Parameters
-        ----------
-        left_out
-            Sites whose terms of no subject are counted elsewhere.
-        """
-        attached: dict[int, Summation] = {}
-        loose: dict[str, dict[int, Any]] = {}
-        size = sizes.get(len(rows.present), len(rows.present))
+    def __call__(self, values: Mapping[str, Any]) -> Any:
+        terms = kernel(self.terms)(values)
+        return sum(summation(terms[i]) for i, summation in self.summations.items())
+
+
+@record
+class Unowned:
+    """The observed terms of no subject, such as a penalty.
+
+    Attributes
+    ----------
+    positions
+        By site and term, the flat positions of those elements, or None for all.
+    """
+
+    terms: Function
+    positions: dict[str, dict[int, Any]]
+
+    @classmethod
+    def of(cls, table: TermTable, rows: Rows, left_out: Collection[str]) -> "Unowned":
+        """Collect them, but for the sites that are `left_out` because another part counts them."""
+        positions: dict[str, dict[int, Any]] = {}
         for i, site in rows.sites.items():
-            placed = (proved.owners[i] < 0) & rows.counted[i] & (rows.owners[i] >= 0)
-            if placed.any():
-                owner = pad(np.where(placed, rows.owners[i], -1), sizes, -1)
-                attached[i] = Summation.of(owner, size)
-            if site not in left_out and (left := pad(rows.loose(i), sizes, False)).any():
-                loose.setdefault(site, {})[i] = None if left.all() else np.flatnonzero(left)
-        used = [*attached, *(i for terms in loose.values() for i in terms)]
-        outputs = {i: proved.terms[i].var for i in used}
-        inputs = proved.inputs
-        terms = function.extract(frame.traced.graph, inputs, outputs, inputs.values())
-        return function.on_device(cls(size, terms, attached, loose))
+            if site not in left_out and (left := rows.unowned(i)).any():
+                positions.setdefault(site, {})[i] = None if left.all() else np.flatnonzero(left)
+        outputs = {i: table.terms[i].var for terms in positions.values() for i in terms}
+        return cls(table.function({}, outputs), positions)
 
-    def __call__(self, params: Mapping[str, Any]) -> tuple[Any, dict[str, Array]]:
+    def __call__(self, params: Mapping[str, Any]) -> dict[str, Array]:
         values = kernel(self.terms)(params)
-        attached = sum(summation(values[i]) for i, summation in self.attached.items())
-        return attached, {
+        return {
             site: jnp.concatenate(
                 [values[i].ravel()[slice(None) if at is None else at] for i, at in terms.items()]
             )
-            for site, terms in self.loose.items()
+            for site, terms in self.positions.items()
         }
 
 
 @record
 class Marginal:
-    """Everything that compiled code needs to evaluate a likelihood."""
+    """Everything that compiled code needs to evaluate a likelihood.
 
-    integrand: Integrand | None
-    unreached: Unreached
-    multipliers: Array
+    Attributes
+    ----------
+    multipliers
+        What each subject counts for in the total.
+    direct
+        Gives each subject's terms that need no integral.
+    spare
+        How many hard subjects may be given up. They are then left out of the total.
+    """
+
+    integrand: Integrable | None
+    multipliers: Any
+    direct: Callable[[Mapping[str, Any]], Any] | None = None
+    unowned: Unowned | None = None
+    spare: int = static(default=0)
 
     @property
-    def stages(self) -> tuple[Any, ...]:
-        return self.integrand.stages if self.integrand else ()
+    def integrators(self) -> Sequence[Integrator]:
+        return self.integrand.integrators if self.integrand else ()
 
-    def __call__(self, params: Mapping[str, Any], effort: Effort, start: Any = None) -> Evaluation:
-        attached, loose = self.unreached(params)
+    def without_integral(self, params: Mapping[str, Any]) -> tuple[Array, dict[str, Array]]:
+        """Return each subject's direct terms, and the terms of no subject."""
+        direct = jnp.zeros(len(self.multipliers)) + (self.direct(params) if self.direct else 0)
+        return direct, self.unowned(params) if self.unowned else {}
+
+    def __call__(self, params: Mapping[str, Any], rule: Rule, start: Any = None) -> Evaluation:
+        direct, unowned = self.without_integral(params)
         if self.integrand is None:
-            value = attached + jnp.zeros(self.unreached.size)
-            return Evaluation(value, jnp.zeros_like(value), value < jnp.inf, loose, None)
-        value, error, centre = Task(self.integrand.given(params), effort, (), start).integrate()
+            return Evaluation(direct, jnp.zeros_like(direct), direct < jnp.inf, unowned, None)
+        task = Task(self.integrand.given(params), rule, (), start, self.spare)
+        value, error, centre = task.integrate()
+        ok = (error <= rule.tol + 2 * rounding(value)) & (value < jnp.inf)
         # A sum can be exactly zero. An integral that seems so may have been missed.
-        summed = all(type(stage) is Finite for stage in self.integrand.stages)
-        ok = (error <= effort.tol + 2 * rounding(value)) & (value < jnp.inf)
-        ok &= summed | (value > -jnp.inf)
-        return Evaluation(value + attached, error, ok, loose, centre)
+        ok &= all(integrator.enumerates for integrator in self.integrators) | (value > -jnp.inf)
+        return Evaluation(value + direct, error, ok, unowned, centre)
+
+    def total(self, result: Evaluation) -> Array:
+        multipliers = self.multipliers * result.ok if self.spare else self.multipliers
+        return jnp.sum(result.weighted(multipliers)) + sum(map(jnp.sum, result.unowned.values()))
 
 
 @jax.custom_jvp
@@ -146,46 +164,46 @@ def _once_differentiable(params: Any) -> Any:
 _once_differentiable.defvjp(lambda params: (_no_derivative(params), None), lambda _, ct: (ct,))
 
 
-@steered
-def _evaluate(marginal: Marginal, params: Any, effort: Effort) -> tuple[Evaluation, Array]:
-    result = marginal(_once_differentiable(params), effort)
+@hybrid_jit
+def _evaluate(marginal: Marginal, params: Any, rule: Rule) -> tuple[Evaluation, Array]:
+    result = marginal(_once_differentiable(params), rule)
     result = result._replace(value=result.value * jnp.where(result.ok, 1, jnp.nan))
-    return result, result.total(marginal.multipliers)
+    return result, marginal.total(result)
 
 
-def _linearised(marginal: Marginal, params: Any, effort: Effort) -> tuple[Any, Any, Evaluation]:
+def _linearised(marginal: Marginal, params: Any, rule: Rule) -> tuple[Any, Any, Evaluation]:
     def differentiable(params: Any) -> tuple[Any, Evaluation]:
-        result, total = _evaluate(marginal, params, effort)
-        return (result.value, result.loose, total), result
+        result, total = _evaluate(marginal, params, rule)
+        return (result.value, result.unowned, total), result
 
     return jax.vjp(differentiable, params, has_aux=True)
 
 
-@steered
-def _gradient(marginal: Marginal, params: Any, effort: Effort, cotangents: Any) -> Any:
-    return _linearised(marginal, params, effort)[1](cotangents)
+@hybrid_jit
+def _gradient(marginal: Marginal, params: Any, rule: Rule, cotangents: Any) -> Any:
+    return _linearised(marginal, params, rule)[1](cotangents)
 
 
-def evaluate(marginal: Marginal, params: Any, effort: Effort) -> tuple[Evaluation, Array]:
+def evaluate(marginal: Marginal, params: Any, rule: Rule) -> tuple[Evaluation, Array]:
     """Return the evaluation and its total, with NaN for each subject that is not acceptable."""
     real = all(jnp.issubdtype(value.dtype, jnp.floating) for value in params.values())
     if is_traced(marginal) or not (is_traced(params) and real):
-        return _evaluate(marginal, params, effort)
+        return _evaluate(marginal, params, rule)
 
     # Under a bare `grad` the values are concrete, and then nothing large need be compiled.
     @jax.custom_vjp
     def at(params: Any) -> tuple[Evaluation, Array]:
-        return _evaluate(marginal, params, effort)
+        return _evaluate(marginal, params, rule)
 
     def forward(params: Any) -> tuple[Any, Any]:
         if not is_traced(params):
-            return jax.tree.map(jnp.asarray, _evaluate(marginal, params, effort)), params
-        (*_, total), pull, result = _linearised(marginal, params, effort)
+            return jax.tree.map(jnp.asarray, _evaluate(marginal, params, rule)), params
+        (*_, total), pull, result = _linearised(marginal, params, rule)
         return (result, total), pull
 
     def backward(saved: Any, cotangents: tuple[Evaluation, Array]) -> Any:
-        used = (cotangents[0].value, cotangents[0].loose, cotangents[1])
-        return saved(used) if callable(saved) else _gradient(marginal, saved, effort, used)
+        used = (cotangents[0].value, cotangents[0].unowned, cotangents[1])
+        return saved(used) if callable(saved) else _gradient(marginal, saved, rule, used)
 
     at.defvjp(forward, backward)
     return at(params)

@@ -14,9 +14,10 @@ from numpyro import handlers
 from numpyro.primitives import apply_stack
 
 from remarg.errors import StructureError
-from remarg.model.call import Call
-from remarg.model.tracing import Traced, trace
-from remarg.program.pytree import is_traced
+from remarg.frontend.call import Call
+from remarg.frontend.sites import Kind
+from remarg.frontend.tracing import Traced, trace
+from remarg.ir.pytree import is_traced
 
 _INSIDE = "Apply the handler to the model that marginalize wraps."
 
@@ -104,12 +105,12 @@ def with_outer_handlers(call: Call, effects: Iterable[str]) -> Traced:
             key = "condition_fn" if callable(source) else "data"
             call = call.on(handlers.condition(call.model, **{key: source}))
     traced, values = trace(call, effects), {}
-    for name in traced.named("observed", "factor", "fixed", "effect"):
+    for name in traced.named(Kind.OBSERVED, Kind.FACTOR, Kind.FIXED, Kind.EFFECT):
         msg = _announce(name, traced.sites[name].shape)
         if msg.keys() != neutral.keys() or not msg["is_observed"]:
             raise _ignored(name)
         if msg.given is not None:
-            if traced.sites[name].kind == "effect":
+            if traced.sites[name].kind == Kind.EFFECT:
                 raise StructureError(
                     f"A handler outside marginalize gives a value to {name!r}, which is integrated "
                     "out. Leave it out of the values or, to hold it there, use the model itself."
@@ -118,7 +119,7 @@ def with_outer_handlers(call: Call, effects: Iterable[str]) -> Traced:
     for how, source in sources:
         if how == "substitute" and isinstance(source, Mapping):
             values |= {
-                name: source[name] for name in traced.named("deterministic") if name in source
+                name: source[name] for name in traced.named(Kind.DETERMINISTIC) if name in source
             }
     if not values:
         return traced

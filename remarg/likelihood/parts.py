@@ -1,29 +1,30 @@
 """The parts of the data that make up one likelihood, in this process and in any others."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, overload
 
 import jax
 import numpy as np
 
+from remarg.backend import processes
 from remarg.errors import StructureError
+from remarg.frontend.sites import FITTED, Aspect
+from remarg.ir.pytree import form, is_traced
 from remarg.likelihood import agreement
 from remarg.likelihood.agreement import Facts
-from remarg.likelihood.part import Part
+from remarg.likelihood.bound import BoundModel
 from remarg.likelihood.statistics import site_with_statistic
-from remarg.model import padding
-from remarg.model.rows import Unplaced
-from remarg.model.subjects import Subjects
-from remarg.program import processes
-from remarg.program.pytree import form, is_traced
+from remarg.terms import sizes
+from remarg.terms.rows import Unplaced
+from remarg.terms.subjects import Subjects
 
 MOST_FORMS = 32
 
 
 @dataclass(frozen=True)
-class Parts(Sequence[Part]):
+class Parts(Sequence[BoundModel]):
     """This process's parts.
 
     Attributes
@@ -36,14 +37,14 @@ class Parts(Sequence[Part]):
         The facts of all parts in all processes, if there are several.
     """
 
-    local: tuple[Part, ...]
+    local: tuple[BoundModel, ...]
     distributed: bool = False
     offset: int = 0
     elsewhere: int = 0
     others: tuple[Facts, ...] = ()
 
     @classmethod
-    def combined(cls, local: Sequence[Part]) -> "Parts":
+    def combined(cls, local: Sequence[BoundModel]) -> "Parts":
         distributed = processes.is_distributed()
         several = distributed or len(local) > 1
         own = ([Facts.of(part) for part in local], site_with_statistic(local) if several else None)
@@ -52,7 +53,7 @@ class Parts(Sequence[Part]):
         agreement.check_agreement(every)
         for site in filter(None, statistics):
             raise agreement.statistic_refusal(f"Site {site!r}")
-        for name in local[0].visible("parameter", "param") if several else ():
+        for name in local[0].visible(*FITTED) if several else ():
             if local[0].subjects.dim in local[0].naming.dims[name]:
                 raise StructureError(
                     f"Site {name!r} has an entry for each subject, which the parts cannot share. "
@@ -62,10 +63,11 @@ class Parts(Sequence[Part]):
         earlier = [part for process in facts[:rank] for part in process]
         offset = sum(part.size for part in earlier)
         elsewhere = sum(part.people for part in every) - sum(part.people for part in own[0])
-        sizes = padding.matched([(part.proved, len(part.subjects)) for part in local])
+        padding = sizes.matched([part.integrals.lengths for part in local])
         repeated = agreement.repeated(every)[len(earlier) :]
-        local = list(map(Part.among_others, local, sizes, repeated))
-        if (forms := len({form(part.marginal) for part in local})) > MOST_FORMS:
+        changes = zip(local, padding, repeated, strict=False)
+        local = [replace(part, size=size, repeated=sites) for part, size, sites in changes]
+        if (forms := len({form(part.integrals.marginal) for part in local})) > MOST_FORMS:
             raise StructureError(
                 f"These parts need {forms} separate compilations, and the limit is {MOST_FORMS}. "
                 "The model has a step, such as a scan or a sum over rows, that cannot be padded to "
@@ -77,9 +79,9 @@ class Parts(Sequence[Part]):
         return len(self.local)
 
     @overload
-    def __getitem__(self, index: int) -> Part: ...
+    def __getitem__(self, index: int) -> BoundModel: ...
     @overload
-    def __getitem__(self, index: slice) -> Sequence[Part]: ...
+    def __getitem__(self, index: slice) -> Sequence[BoundModel]: ...
     def __getitem__(self, index: Any) -> Any:
         return self.local[index]
 
@@ -133,15 +135,15 @@ class Parts(Sequence[Part]):
             )
         return processes.add_up(np.asarray(values))
 
-    def only(self, what: str) -> Part:
+    def only(self, what: str) -> BoundModel:
         if len(self) > 1 or self.distributed:
             raise StructureError(f"{what} needs all the data in one `bind`, not in parts.")
         return self[0]
 
     def axis(self, name: str) -> int | None:
         """Return the axis along which the parts' values of a site follow one another, if any."""
-        proved = self[0].proved
-        units = proved.units.get(proved.traced.choices.aliases.get(name, name))
+        table = self[0].table
+        units = table.units.get(table.traced.choices.aliases.get(name, name))
         if units is not None and units.axes and not units.flat:
             return units.axes[0]
         shapes = np.array([part.traced.sites[name].shape for part in self])
@@ -170,7 +172,7 @@ class Parts(Sequence[Part]):
             return [values] * len(self)
         pieces: list[dict[str, Any]] = [{} for _ in self]
         for name in values.keys() & self[0].traced.sites.keys():
-            if self[0].traced.varies("value", name):
+            if self[0].traced.varies(Aspect.VALUE, name):
                 axis, whole = self.axis(name), np.asarray(values[name])
                 shares: Any = whole
                 if axis is not None:
@@ -182,7 +184,7 @@ class Parts(Sequence[Part]):
 
     def describe(self) -> list[str]:
         """Say what is integrated, in a few phrases."""
-        grouping = self[0].proved.grouping
+        grouping = self[0].table.grouping
         unit = "independent block" if grouping.crossed else "subject"
         count = len(self.subjects)
         phrases = [f"{count:,} {unit}{'s' * (count != 1)}"]

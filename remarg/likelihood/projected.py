@@ -6,22 +6,25 @@ predictor needs that predictor's mean and variance, and then a rule on a line.
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from remarg.backend import function
 from remarg.errors import StructureError
+from remarg.frontend.sites import Aspect
+from remarg.integrate.integrand import Readout
+from remarg.integrate.integrator import Integrator
+from remarg.integrate.rule import Rule, candidates
+from remarg.integrate.standard_normal import STANDARD_NORMAL
+from remarg.ir.pytree import record
 from remarg.likelihood.averages import Average, Powers, averaged
-from remarg.likelihood.part import Part
-from remarg.model.integrand import Readout
-from remarg.program import function
-from remarg.program.pytree import record
-from remarg.quadrature.standard import STANDARD_NORMAL
-from remarg.quadrature.task import Effort
-from remarg.structure.predictors import predictor
+from remarg.likelihood.bound import BoundModel
+from remarg.proof.predictors import predictor
+from remarg.proof.units import Role
 
 _PREDICTOR = "linear predictor"
 
@@ -60,47 +63,52 @@ class _Projected(Average):
     links: dict[int, function.Function]
 
     @property
-    def dim(self) -> int:
-        return 1
+    def integrators(self) -> Sequence[Integrator]:
+        return STANDARD_NORMAL.integrators
 
-    def on_rule(self, params: Any, effort: Effort, origin: Any, classes: Any) -> Any:
+    def on_rule(self, params: Any, rule: Rule, origin: Any, classes: Any) -> Any:
         squares = Powers(self.predictors, dict.fromkeys(self.links, 0.0), ())
-        exact = Effort(self.tol, verify=False, nodes=3)
+        exact = candidates(self.gaussian.integrators, self.tol)[0]
         ok, error, moments = averaged(self.gaussian, squares, params, exact, self.tol)
         powers = Powers(_Links(self.links, moments), origin, classes)
-        return ok, error, averaged(STANDARD_NORMAL, powers, params, effort, self.tol)[2]
+        return ok, error, averaged(STANDARD_NORMAL, powers, params, rule, self.tol)[2]
 
 
-def _project(general: Average, roles: Sequence[str], terms: Sequence[int]) -> Average | None:
-    part, frame = general.part, general.part.frame
-    graph, sources = frame.traced.graph, frame.traced.select("real", frame.units).values()
-    if sum(stage.dim for stage in general.integrand.stages) == 1:
+def _project(general: Average, roles: Sequence[Role], terms: Sequence[int]) -> Average | None:
+    part, table = general.part, general.table
+    graph, sources = table.traced.graph, table.traced.select(Aspect.REAL, table.units).values()
+    if sum(integrator.dim for integrator in general.integrand.integrators) == 1:
         return None
-    found = {i: predictor(graph, sources, frame.terms[i].var) for i in terms}
+    found = {i: predictor(graph, sources, table.terms[i].var) for i in terms}
     cuts = {i: var for i, var in found.items() if var is not None}
     with suppress(StructureError):  # too large to take the factors jointly
-        if cuts == found and (layout := part.layout(roles, list(cuts.values()))).is_gaussian:
+        if (
+            cuts == found
+            and (plan := part.integrals.plan(table, roles, list(cuts.values()))).is_gaussian
+        ):
             # Every unit has the same weights, so the first one's serve for all.
             owners = {i: np.zeros(graph.shapes[var], np.int32) for i, var in cuts.items()}
-            predictors = Readout(layout.placed(cuts), (owners,) * len(layout.stages))
-            links = {}
-            for i, var in cuts.items():
-                inputs = {**frame.inputs, _PREDICTOR: var}
-                links[i] = function.extract(graph, inputs, {i: frame.terms[i].var}, inputs.values())
-            own = function.on_device((layout.integrand(), predictors, links))
-            return _Projected(*vars(general).values(), *own)
+            predictors = Readout(plan.placed(cuts), (owners,) * len(plan.integrators))
+            links = {
+                i: table.function({_PREDICTOR: var}, {i: table.terms[i].var})
+                for i, var in cuts.items()
+            }
+            own = function.on_device((plan.integrand(), predictors, links))
+            return _Projected(*(getattr(general, f.name) for f in fields(general)), *own)
     return None
 
 
 def settled(
-    part: Part, roles: Sequence[str], terms: Sequence[int], params: Any
-) -> tuple[Average, dict[tuple[int, int], np.ndarray], Effort]:
+    part: BoundModel, roles: Sequence[Role], terms: Sequence[int], params: Any
+) -> tuple[Average, dict[tuple[int, int], np.ndarray], Rule]:
     """Return the quickest way to average some terms, with what `Average.settle` gives by it."""
     general = Average.of(part, roles, terms)
     key = ("projected", tuple(roles), tuple(terms))
-    if (projected := part.cached(key, lambda: _project(general, roles, terms))) is not None:
-        means, effort = projected.settle(params)
+    for average in filter(
+        None, [part.cached(key, lambda: _project(general, roles, terms)), general]
+    ):
+        means, enough = average.settle(params)
         # A jump defeats a lattice, but not the scattered points that the general rule may have.
         if not any(np.isnan(means[i, 1]).any() for i in terms):
-            return projected, means, effort
-    return general, *general.settle(params)
+            break
+    return average, means, average.rules[enough]

@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import pandas as pd
 
-from remarg.likelihood.part import Part
-from remarg.model import edits
-from remarg.model.edits import Variable
-from remarg.model.tracing import Traced
-from remarg.structure.addends import summands
-from remarg.structure.bystanders import by_line
+from remarg.frontend import edits
+from remarg.frontend.edits import Variable
+from remarg.frontend.sites import OUTCOMES, Aspect, Kind
+from remarg.frontend.tracing import Traced
+from remarg.likelihood.bound import BoundModel
+from remarg.proof.addends import summands
+from remarg.proof.unreached_rows import by_line
 
 _ENOUGH = 8  # subjects, in the part that is tried; a larger one would only take longer
 Edit = Callable[[np.ndarray], np.ndarray | None]
@@ -44,8 +45,8 @@ _EDITS: tuple[Edit, ...] = (lambda x: _beyond(x, -1), lambda x: _beyond(x, 1), _
 
 def _terms(traced: Traced) -> dict[tuple[str, str, int], np.ndarray]:
     """Return the log densities of the outcomes and the effects, before any final sums."""
-    sites = [("data", name) for name in traced.named("observed", "factor")]
-    sites += [("prior", name) for name in traced.named("effect")]
+    sites = [(Aspect.DATA, name) for name in traced.named(*OUTCOMES)]
+    sites += [(Aspect.PRIOR, name) for name in traced.named(Kind.EFFECT)]
     found = {
         (*key, k): var
         for key in sites
@@ -54,9 +55,9 @@ def _terms(traced: Traced) -> dict[tuple[str, str, int], np.ndarray]:
     return traced.somewhere(found, alike=True)
 
 
-def _row_counts(part: Part) -> set[int]:
+def _row_counts(part: BoundModel) -> set[int]:
     """Return the lengths of the axes along which the subject changes."""
-    found = {len(part.subjects), *(factor.size for factor in part.proved.grouping.factors)}
+    found = {len(part.subjects), *(factor.size for factor in part.table.grouping.factors)}
     for owner in part.rows.owners.values():
         lined = [n for axis, n in enumerate(owner.shape) if by_line(owner, axis) is not None]
         found.update([*(lined or owner.shape), owner.size])
@@ -64,14 +65,14 @@ def _row_counts(part: Part) -> set[int]:
 
 
 class _Trial:
-    def __init__(self, part: Part) -> None:
+    def __init__(self, part: BoundModel) -> None:
         self._part, self._effects = part, part.options.effects
         base = edits.tried(part.traced.call, self._effects)
         self._base = {} if base is None else _terms(base)
 
     def _owner(self, site: str, shape: tuple[int, ...]) -> np.ndarray | None:
-        proved, owner = self._part.proved, self._part.rows.of_site(site, shape)
-        found = (o for t, o in zip(proved.terms, proved.owners, strict=True) if t.site == site)
+        table, owner = self._part.table, self._part.rows.of_site(site, shape)
+        found = (o for t, o in zip(table.terms, table.owners, strict=True) if t.site == site)
         return next((o for o in found if o.shape == shape), None) if owner is None else owner
 
     def spreads(self, changes: dict[Variable, np.ndarray]) -> str | None:
@@ -93,7 +94,9 @@ class _Trial:
         return None
 
 
-def _changes(part: Part, others: Sequence[Part]) -> Iterator[dict[Variable, np.ndarray]]:
+def _changes(
+    part: BoundModel, others: Sequence[BoundModel]
+) -> Iterator[dict[Variable, np.ndarray]]:
     """Yield changes to one row of those variables that differ from part to part."""
     theirs = [edits.variables(other.traced.call) for other in others]
     counts, groups = _row_counts(part), {}  # type: ignore[var-annotated]
@@ -110,7 +113,7 @@ def _changes(part: Part, others: Sequence[Part]) -> Iterator[dict[Variable, np.n
     yield from groups.values()
 
 
-def site_with_statistic(parts: Sequence[Part]) -> str | None:
+def site_with_statistic(parts: Sequence[BoundModel]) -> str | None:
     """Return a site whose rows are computed from other subjects' data, if one is found."""
     ordered = sorted(parts, key=lambda part: len(part.subjects))
     part = next((part for part in ordered if len(part.subjects) >= _ENOUGH), ordered[-1])

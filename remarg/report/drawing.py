@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from remarg.analysis.sources import Params, Source
 from remarg.errors import StructureError
-from remarg.inference.fit import Fit
+from remarg.fitting.result import Fit
+from remarg.frontend.call import unknown_site
+from remarg.likelihood.bound import BoundModel
 from remarg.likelihood.likelihood import Likelihood
-from remarg.likelihood.part import Part
-from remarg.model.call import unknown_site
+from remarg.prediction.sources import Params, Source
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -58,9 +58,9 @@ def one_point(source: Fit | Likelihood, params: Any) -> tuple[Likelihood, Params
     return known.lik, {name: value for name, value in known.point.items() if name in sites}
 
 
-def effect_site(part: Part, site: str | None) -> str:
+def effect_site(part: BoundModel, site: str | None) -> str:
     """Return the sample site of the named effect, or by default of the first."""
-    names, site = list(part.proved.units), part.traced.choices.aliases.get(site or "", site)
+    names, site = list(part.table.units), part.traced.choices.aliases.get(site or "", site)
     if not names:
         raise StructureError("The model has no effects to draw. Name some in `marginalize`.")
     if site is not None and site not in names:
@@ -77,7 +77,7 @@ def position(argument: str, wanted: Any, labels: Sequence[Any]) -> int:
     return names.index(str(wanted))
 
 
-def entries(part: Part, site: str, component: Any) -> tuple[np.ndarray, str, np.ndarray, str]:
+def entries(part: BoundModel, site: str, component: Any) -> tuple[np.ndarray, str, np.ndarray, str]:
     """Choose one element of a site for each of its units, which are usually the subjects.
 
     Returns
@@ -85,7 +85,7 @@ def entries(part: Part, site: str, component: Any) -> tuple[np.ndarray, str, np.
     Their flat positions and their common name; the units' labels, and what a unit is called.
     """
     naming, subjects, shape = part.naming, part.subjects, part.traced.sites[site].shape
-    units, dims = part.proved.units.get(site), naming.dims[site]
+    units, dims = part.table.units.get(site), naming.dims[site]
     if units is not None:
         view, across = units.view, units.axes
     elif subjects.dim in dims:

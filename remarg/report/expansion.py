@@ -5,8 +5,8 @@ from math import prod
 
 import numpy as np
 
-from remarg.likelihood.part import Part
-from remarg.structure.bystanders import by_line
+from remarg.likelihood.bound import BoundModel
+from remarg.proof.unreached_rows import by_line
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Expansion:
     copy: np.ndarray
 
     @classmethod
-    def of(cls, part: Part, name: str) -> "Expansion | None":
+    def of(cls, part: BoundModel, name: str) -> "Expansion | None":
         """Return None for a site whose rows stand as they are."""
         site, counts = part.traced.sites[name], part.subjects.counts
         owner = part.rows.of_site(name, site.shape[: site.free], masked=True)

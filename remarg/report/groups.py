@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from remarg.analysis.feedback import require_drawn_in_order
-from remarg.analysis.recovery import Recovery
-from remarg.analysis.simulation import drawn_outcomes, redraw
 from remarg.errors import StructureError
+from remarg.frontend.sites import OUTCOMES, Aspect, Kind
+from remarg.likelihood.bound import BoundModel
+from remarg.likelihood.effect_sampler import EffectSampler
 from remarg.likelihood.handler import factor_name
-from remarg.likelihood.part import Part
 from remarg.likelihood.parts import Parts
+from remarg.newdata.feedback import require_drawn_in_order
+from remarg.prediction.simulation import drawn_outcomes, redraw
 from remarg.report.arviz_versions import container
 from remarg.report.datasets import dataset, require_free_names, text
 from remarg.report.expansion import Expansion
 
 MOST_BYTES = 8 * 2**30
-_OUTCOMES = ("observed", "factor")
 Arrays = Mapping[str, np.ndarray]
 
 
@@ -45,12 +45,12 @@ def _blanked(values: np.ndarray, where: Any) -> np.ndarray:
     return np.where(where, np.nan, values) if np.any(where) else values
 
 
-def _copies(part: Part) -> int:
+def _copies(part: BoundModel) -> int:
     """Return the most people that one subject stands for."""
     return 1 if part.subjects.counts is None else int(part.subjects.counts.max())
 
 
-def _in_rows(part: Part, name: str, values: np.ndarray, leading: int) -> np.ndarray:
+def _in_rows(part: BoundModel, name: str, values: np.ndarray, leading: int) -> np.ndarray:
     """Return an array by an outcome's rows with NaN where masked, and `counts` expanded."""
     site, masked = part.traced.sites[name], part.traced.masked(name)
     own = values.ndim - leading  # a log density lacks the axes of an event
@@ -87,28 +87,31 @@ class Completion:
                 "leave out the effects and the subjects' log likelihoods, or take fewer draws."
             )
         self._recoveries = [
-            Recovery(part, a, wanted.per_subject) for part, a in zip(parts, arrays, strict=True)
+            EffectSampler(part, a, wanted.per_subject)
+            for part, a in zip(parts, arrays, strict=True)
         ]
 
-    def _size(self, part: Part, arrays: Mapping[Any, int]) -> int:
+    def _size(self, part: BoundModel, arrays: Mapping[Any, int]) -> int:
         """Count the values that one draw takes in a part."""
         traced, wanted = part.traced, self._wanted
         size = sum(map(traced.graph.size, arrays.values()))
         size += part.subjects.people * wanted.per_subject
-        for name in traced.named(*_OUTCOMES) * wanted.rows:
-            rows = traced.graph.shapes[traced.vars["data", name]]
+        for name in traced.named(*OUTCOMES) * wanted.rows:
+            rows = traced.graph.shapes[traced.vars[Aspect.DATA, name]]
             size += _in_rows(part, name, np.broadcast_to(False, rows), 0).size
-        drawn = traced.named("observed", "effect") if wanted.predictive else ()
+        drawn = traced.named(Kind.OBSERVED, Kind.EFFECT) if wanted.predictive else ()
         return size + _copies(part) * sum(prod(traced.sites[name].shape) for name in drawn)
 
-    def _arrays(self, part: Part) -> dict[tuple[str, str], int]:
-        traced, names = part.traced, list(part.visible("deterministic"))
+    def _arrays(self, part: BoundModel) -> dict[tuple[str, str], int]:
+        traced, names = part.traced, list(part.visible(Kind.DETERMINISTIC))
         if self._wanted.per_subject:
-            unknown = traced.graph.reached(traced.select("value", traced.choices.missing).values())
-            values = traced.select("value", traced.named("effect", "deterministic"))
+            unknown = traced.graph.reached(
+                traced.select(Aspect.VALUE, traced.choices.missing).values()
+            )
+            values = traced.select(Aspect.VALUE, traced.named(Kind.EFFECT, Kind.DETERMINISTIC))
             names = [name for name, var in values.items() if var not in unknown]
-        keys = [("value", name) for name in names]
-        keys += [("data", name) for name in traced.named(*_OUTCOMES) * self._wanted.rows]
+        keys = [(Aspect.VALUE, name) for name in names]
+        keys += [(Aspect.DATA, name) for name in traced.named(*OUTCOMES) * self._wanted.rows]
         return {key: traced.vars[key] for key in keys}
 
     def compile_ahead(self, hard: Sequence[Arrays]) -> None:
@@ -142,30 +145,32 @@ class Completion:
         return arrays, dims, coords
 
     def _posterior(self, params: Arrays, results: Sequence[Any]) -> dict[str, np.ndarray]:
-        found = {name: params[name] for name in self._part.visible("parameter")}
+        found = {name: params[name] for name in self._part.visible(Kind.PARAMETER)}
         for what, name in results[0][2]:
-            if what == "value":
+            if what == Aspect.VALUE:
                 pieces = [
-                    _blanked(arrays[what, name], part.proved.fillers.get(name, False))
+                    _blanked(arrays[what, name], part.table.fillers.get(name, False))
                     for part, (_, _, arrays) in zip(self._parts, results, strict=True)
                 ]
                 found[name] = self._parts.joined(name, pieces, 1)
         return found
 
     def _observed(self) -> Any:
-        def rows(part: Part, name: str) -> np.ndarray:
+        def rows(part: BoundModel, name: str) -> np.ndarray:
             traced = part.traced
-            value = traced.graph.values[traced.vars["value", name]]
+            value = traced.graph.values[traced.vars[Aspect.VALUE, name]]
             return _in_rows(part, name, np.broadcast_to(value, traced.sites[name].shape).copy(), 0)
 
         traced = self._part.traced
-        names = [n for n in traced.named("observed") if traced.known("value", n) is not None]
+        names = [
+            n for n in traced.named(Kind.OBSERVED) if traced.known(Aspect.VALUE, n) is not None
+        ]
         found = {name: [rows(part, name) for part in self._parts] for name in names}
         arrays, dims, coords = self._by_rows(found, 0)
         return dataset(self._parts, arrays, (), dims, coords)
 
     def _has_one_block(self) -> bool:
-        grouping = self._part.proved.grouping
+        grouping = self._part.table.grouping
         if not grouping.crossed or len(self._parts) > 1:
             return False
         units = np.bincount(np.concatenate([factor.subject for factor in grouping.factors]))
@@ -178,11 +183,13 @@ class Completion:
                 _in_rows(p, name, r[2][what, name], 1) for p, r in zip(parts, results, strict=True)
             ]
             for what, name in results[0][2]
-            if what == "data"
+            if what == Aspect.DATA
         }
         arrays, dims, coords = self._by_rows(rows, 1)
-        for name in dict.fromkeys(name for _, loose, _ in results for name in loose):
-            values = np.concatenate([loose[name] for _, loose, _ in results if name in loose], 1)
+        for name in dict.fromkeys(name for _, unowned, _ in results for name in unowned):
+            values = np.concatenate(
+                [unowned[name] for _, unowned, _ in results if name in unowned], 1
+            )
             if name not in arrays and np.any(values != values[0]):  # a constant tells nothing
                 arrays[name], dims[name] = values, []
         if self._has_one_block():
@@ -205,15 +212,15 @@ class Completion:
             parts, {name: marginal} | arrays, lead, dims | {name: [dim]}, coords | {dim: labels}
         )
 
-    def _replicates(self, part: Part, params: Arrays, result: Any, seed: list[int]) -> Arrays:
+    def _replicates(self, part: BoundModel, params: Arrays, result: Any, seed: list[int]) -> Arrays:
         """Draw a part's outcomes again, for each of its people."""
         count, copies, names = len(result[0]), _copies(part), drawn_outcomes(part)
         values = {name: np.repeat(a, copies, axis=0) for name, a in params.items()}
         if self._wanted.predictive == "same" and copies == 1:
-            values |= {name: result[2]["value", name] for name in part.proved.units}
+            values |= {name: result[2][Aspect.VALUE, name] for name in part.effects}
         elif self._wanted.predictive == "same":
-            effects = part.traced.select("value", part.proved.units)
-            found = Recovery(part, effects, likelihood=False, copies=copies)(
+            effects = part.traced.select(Aspect.VALUE, part.effects)
+            found = EffectSampler(part, effects, likelihood=False, copies=copies)(
                 params, count, [*seed, 2]
             )
             values |= {name: a.reshape(-1, *a.shape[2:]) for name, a in found[2].items()}

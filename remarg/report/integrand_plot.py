@@ -5,20 +5,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy.integrate import cumulative_trapezoid
 
-from remarg.analysis.sources import Params
+from remarg.backend.hybrid_jit import hybrid_jit
 from remarg.errors import StructureError
-from remarg.inference.fit import Fit
+from remarg.fitting.result import Fit
+from remarg.frontend.sites import Aspect
+from remarg.integrate.integrand import Integrand, Readout
+from remarg.integrate.integrator import Task
+from remarg.integrate.product import Product
+from remarg.integrate.rule import Rule
 from remarg.likelihood import effects, variants
-from remarg.likelihood.averages import unpadded
+from remarg.likelihood.bound import BoundModel
 from remarg.likelihood.likelihood import Likelihood
-from remarg.likelihood.part import Part
-from remarg.model.integrand import Integrand, Readout
-from remarg.program.steered import steered
-from remarg.quadrature import curvature
-from remarg.quadrature.continuous import Quadrature
-from remarg.quadrature.laplace import Joint
-from remarg.quadrature.product import Product, hermite_table
-from remarg.quadrature.task import Effort, Task
+from remarg.prediction.sources import Params
+from remarg.proof.units import Role
 from remarg.report import drawing
 from remarg.report.drawing import BLUE, GREY, ORANGE, RED
 
@@ -26,53 +25,49 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-@steered
-def _grid(integrand: Integrand, params: Params, effort: Effort) -> Product:
-    task = Task(integrand.given(params), effort)
-    stage = task.stage
-    if isinstance(stage, Quadrature):
-        return stage.adapt(task).grid
-    assert isinstance(stage, Joint)
-    mode = stage.mode(task, task.integrand)
-    shape = curvature.exact(task.log_density, mode, stage.reverse_only)[2]
-    return Product(mode, shape.root, stage.nodes, hermite_table(stage.nodes))
+@hybrid_jit
+def _grid(integrand: Integrand, params: Params, rule: Rule) -> Product:
+    task = Task(integrand.given(params), rule)
+    return task.integrator.nodes(task)
 
 
-@steered
+@hybrid_jit
 def _at_node(readout: Readout, grid: Product, params: Params, k: Any) -> Any:
     return readout.given(params)((grid.node(k)[0],))
 
 
-def rule_grid(part: Part, params: Params) -> Product | None:
+def rule_grid(part: BoundModel, params: Params) -> Product | None:
     """Return the nodes that the marginal likelihood is summed over, if they are one product."""
-    stage, *others = part.stages
-    if others or not (isinstance(stage, Quadrature | Joint)) or getattr(stage, "design", None):
+    marginal = part.integrals.marginal_on(part.table, part.subjects.multipliers)
+    if len(marginal.integrators) > 1:
         return None
-    return _grid(part.marginal.integrand, params, part.effort)
+    return _grid(marginal.integrand, params, part.integrals.rule)
 
 
 class _Line:
     """One subject's densities along one element of its effects, with the others at their modes."""
 
-    def __init__(self, part: Part, params: Params, subject: int, site: str, component: Any) -> None:
-        proved, self._part, self._params = part.proved, part, params
+    def __init__(
+        self, part: BoundModel, params: Params, subject: int, site: str, component: Any
+    ) -> None:
+        table, self._part, self._params = part.table, part, params
         self._subject, self._site = subject, site
-        numbers = [i for i in proved.numbers(["value"]) if proved.terms[i].site in proved.units]
-        (self._term,) = [i for i in numbers if proved.terms[i].site == site]
+        numbers = [i for i in table.numbers([Role.VALUE]) if table.terms[i].site in table.units]
+        (self._term,) = [i for i in numbers if table.terms[i].site == site]
         flat, self.name, _, _ = drawing.entries(part, site, component)
-        own = flat[proved.owners[self._term].ravel()[flat] == subject]
+        own = flat[table.owners[self._term].ravel()[flat] == subject]
         if len(own) != 1:
             raise StructureError(
                 f"This subject has {len(own)} units of {site!r}, and the picture needs one. Name "
                 "an outermost effect as `site`, or use plot_effects."
             )
         self._at = own[0]
-        self.alone = sum(np.sum(proved.owners[i] == subject) for i in numbers) == 1
+        self.alone = sum(np.sum(table.owners[i] == subject) for i in numbers) == 1
         self._modes = effects.modes(part, params)
         self.mode = self.pick(self._modes[site])
-        outputs: dict[Any, int] = {i: proved.terms[i].var for i in proved.numbers(["density"])}
-        outputs["valid"] = part.traced.vars["valid", site]
-        self._prior = part.function(part.traced.select("value", proved.units), outputs)
+        outputs: dict[Any, int] = {i: table.terms[i].var for i in table.numbers([Role.DENSITY])}
+        outputs["valid"] = part.traced.vars[Aspect.VALID, site]
+        self._prior = part.function(part.traced.select(Aspect.VALUE, table.units), outputs)
 
     def pick(self, values: Any) -> float:
         return np.ravel(values)[self._at]
@@ -80,12 +75,12 @@ class _Line:
     def __call__(self, points: Any) -> np.ndarray:
         """Return a row of log priors and one of log likelihoods; both -inf off the support."""
         part, logs = self._part, np.full((2, len(points)), -np.inf)
-        values = {name: np.array(self._modes[name]) for name in part.proved.units}
+        values = {name: np.array(self._modes[name]) for name in part.effects}
         for k, point in enumerate(points):
             values[self._site].flat[self._at] = point
             terms = self._prior.on_host({**self._params, **values})
             if terms.pop("valid").all():
-                own = [a[part.proved.owners[i] == self._subject].sum() for i, a in terms.items()]
+                own = [a[part.table.owners[i] == self._subject].sum() for i, a in terms.items()]
                 given = np.asarray(variants.conditional(part, self._params, values))
                 logs[:, k] = sum(own), given[self._subject]
         return np.where(logs < np.inf, logs, -np.inf)
@@ -94,14 +89,16 @@ class _Line:
         """Return a discrete effect's values; of a count, those that have any weight."""
         part, site, variables = self._part, self._site, self._part.traced.vars
         probs = effects.effects(part, self._params)[site].probs
-        value = part.function({"code": variables["code", site]}, {site: variables["value", site]})
+        value = part.function(
+            {"code": variables[Aspect.CODE, site]}, {site: variables[Aspect.VALUE, site]}
+        )
         assert probs is not None
         shape = probs.shape[:-1]
         codes = [np.full(shape, code) for code in range(probs.shape[-1])]
         found = np.unique(
             [self.pick(value.on_host({**self._params, "code": c})[site]) for c in codes]
         )
-        if part.traced.known("states", site) is None:
+        if part.traced.known(Aspect.STATES, site) is None:
             prior, likelihood = self(found)
             found = found[np.maximum(_scaled(prior), _scaled(prior + likelihood)) > 1e-3]
         return found
@@ -152,10 +149,9 @@ class _Line:
         grid = rule_grid(part, params) if self.alone else None
         if grid is None:
             return np.zeros(0)
-        readout = part.layout().readout([self._term])
+        readout = part.integrals.plan(part.table).readout([self._term])
         values = [_at_node(readout, grid, params, k)[self._term] for k in range(int(grid.count))]
-        shape = self._modes[self._site].shape
-        return np.array([self.pick(unpadded(np.asarray(value), shape)) for value in values])
+        return np.array(list(map(self.pick, values)))
 
     def prior_mean(self) -> float | None:
         try:

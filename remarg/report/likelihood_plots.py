@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from remarg.errors import StructureError
-from remarg.inference.fit import Fit
+from remarg.fitting.result import Fit
+from remarg.frontend.sites import Aspect
+from remarg.integrate.fixed_rules import GaussHermite
 from remarg.likelihood.likelihood import Likelihood
-from remarg.quadrature.rules import GaussHermite
 from remarg.report import drawing
 from remarg.report.drawing import BLUE, GREEN, GREY, ORANGE, RED
 from remarg.report.integrand_plot import rule_grid
@@ -109,8 +110,8 @@ def plot_error(
     lik, point = drawing.one_point(source, params)
     first = lik.parts[0]
     drawing.effect_site(first, None)
-    traced, factors = first.traced, first.proved.grouping.factors
-    real = traced.select("real", first.proved.units).values()
+    traced, factors = first.traced, first.table.grouping.factors
+    real = traced.select(Aspect.REAL, first.table.units).values()
     dim = sum(map(traced.graph.size, real)) // len(first.subjects)
     if len(factors) > 1 or not 1 <= dim <= _MOST_EFFECTS:
         raise StructureError(
@@ -118,9 +119,8 @@ def plot_error(
             "not nested or crossed. For this model, lik.check() gives each subject's error."
         )
 
-    def using(**options: Any) -> Likelihood:
-        options = {"rule": None, "tol": None} | options
-        parts = tuple(part.with_model(part.call.model, **options) for part in lik.parts)
+    def using(rule: GaussHermite | None = None, tol: float | None = None) -> Likelihood:
+        parts = tuple(part.with_rule(rule, tol) for part in lik.parts)
         return Likelihood(replace(lik.parts, local=parts))
 
     exact = using(tol=_REFERENCE).total(point)

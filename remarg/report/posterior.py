@@ -8,14 +8,15 @@ import jax
 import numpy as np
 from tqdm.auto import tqdm
 
-from remarg.analysis.sources import require_whole, stacked
 from remarg.errors import StructureError
-from remarg.inference.fitting import require_likelihood
-from remarg.inference.objective import Total
-from remarg.inference.sampling import Settings, sample
-from remarg.inference.space import Space
+from remarg.fitting.maximum import require_likelihood
+from remarg.frontend.sites import Kind
 from remarg.likelihood.likelihood import Likelihood
+from remarg.likelihood.parameters import Space
+from remarg.likelihood.total import Total
+from remarg.prediction.sources import require_whole, stacked
 from remarg.report.groups import Completion, Wanted
+from remarg.sampling.run import Settings, sample
 
 _STATISTICS = {
     "diverging": "diverging",
@@ -109,7 +110,7 @@ def nuts(
 def _require_same_posterior(lik: Likelihood, mcmc: Any) -> None:
     """Compare the energy at which each chain stopped with this likelihood's at the same point."""
     part, state = lik.parts[0], mcmc.last_state
-    names = part.visible("parameter")
+    names = part.visible(Kind.PARAMETER)
     if not isinstance(getattr(state, "z", None), Mapping) or set(state.z) != set(names):
         raise StructureError(
             f"The run did not sample the parameters {list(names)}. Run NUTS on the result of "
@@ -120,12 +121,12 @@ def _require_same_posterior(lik: Likelihood, mcmc: Any) -> None:
         raise StructureError("The run's kernel keeps no log posterior to check. Use NUTS or HMC.")
     space, energies = Space.of(part, names), np.ravel(energy)
     total = Total(lik.parts, space, (1, 1))
-    allowed = 2 * min(total.size, 1e3) * part.effort.tol + 1e-6
+    allowed = 2 * min(total.size, 1e3) * part.tol + 1e-6
     for chain, energy in enumerate(energies):
         z = space.join({n: np.reshape(state.z[n], (len(energies), -1))[chain] for n in names})
         value = np.nan
         if len(z) == len(space.sites):
-            value = total(z, total.efforts[-1], gradient=False).value - space.log_stand_in(z)
+            value = total(z, total.rules[-1], gradient=False).value - space.log_stand_in(z)
         if not abs(value + energy) < allowed + 1e-9 * abs(energy):
             raise StructureError(
                 "The run was on another model or other data: its last log posterior is "

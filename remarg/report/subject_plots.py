@@ -7,18 +7,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from remarg.analysis.arguments import Changes
-from remarg.analysis.prediction import predict
-from remarg.analysis.recovery import one
-from remarg.analysis.scenarios import NAME
-from remarg.analysis.sources import Params, Source, typical
-from remarg.analysis.targets import Target
 from remarg.errors import StructureError
-from remarg.inference.fit import Fit
+from remarg.fitting.result import Fit
+from remarg.frontend.call import unknown_site
+from remarg.frontend.sites import Aspect, Support
 from remarg.likelihood import effects, variants
+from remarg.likelihood.bound import BoundModel
+from remarg.likelihood.effect_sampler import one
 from remarg.likelihood.likelihood import Likelihood
-from remarg.likelihood.part import Part
-from remarg.model.call import unknown_site
+from remarg.newdata.arguments import Changes
+from remarg.newdata.estimand import Estimand
+from remarg.newdata.scenarios import NAME
+from remarg.prediction.predict import predict
+from remarg.prediction.sources import Params, Source, typical
 from remarg.report import drawing
 from remarg.report.drawing import BLUE, GREY, ORANGE, RED
 
@@ -50,7 +51,9 @@ def _rows(ax: "Axes | None", x: str, dim: str, labels: np.ndarray) -> tuple["Axe
     return ax, named
 
 
-def _entries(part: Part, site: str, component: Any) -> tuple[np.ndarray, str, np.ndarray, str]:
+def _entries(
+    part: BoundModel, site: str, component: Any
+) -> tuple[np.ndarray, str, np.ndarray, str]:
     if site not in part.traced.sites:
         raise unknown_site(site, part.traced.sites)
     return drawing.entries(part, site, component)
@@ -88,7 +91,7 @@ def plot_effects(
         site = next((name for name, s in part.traced.choices.aliases.items() if s == site), site)
     flat, name, labels, dim = _entries(part, site, component)
     rows = np.arange(len(flat))
-    if site in part.proved.units and part.traced.sites[site].support == "label":
+    if site in part.effects and part.traced.sites[site].support == Support.LABEL:
         drawn: Any = [effects.effects(part, point)[site].probs for point in _points(known)]
         probs = np.mean(drawn, axis=0).reshape(-1, drawn[0].shape[-1])[flat]
         if probs.shape[1] > _MOST_CLASSES:
@@ -151,7 +154,7 @@ def plot_shrinkage(
         )
     call = part.traced.call
     shrunk, average = (
-        _mean(known, Target(part, site, call, given)).ravel()[flat] for given in (call, None)
+        _mean(known, Estimand(part, site, call, given)).ravel()[flat] for given in (call, None)
     )
     raw = np.where(np.isfinite(raw), raw, np.nan)
     order = np.argsort(np.where(np.isnan(raw), shrunk, raw), kind="stable")
@@ -167,15 +170,15 @@ def plot_shrinkage(
     return drawing.legend(ax)
 
 
-def _mean(known: Source, target: Target) -> np.ndarray:
+def _mean(known: Source, target: Estimand) -> np.ndarray:
     mean = target.mean(typical(known))
     return np.mean([mean(point) for point in _points(known)], axis=0)
 
 
-def _at_prior_mean(known: Source, target: Target) -> np.ndarray:
+def _at_prior_mean(known: Source, target: Estimand) -> np.ndarray:
     part, found = target.part, []
-    inputs = part.traced.select("value", part.proved.units)
-    value = part.function(inputs, part.traced.select("value", [NAME]))
+    inputs = part.traced.select(Aspect.VALUE, part.effects)
+    value = part.function(inputs, part.traced.select(Aspect.VALUE, [NAME]))
     with suppress(StructureError):
         for point in map(target.inputs, _points(known)):
             means = variants.plug_in_values(part, point, "prior_mean")
@@ -183,9 +186,9 @@ def _at_prior_mean(known: Source, target: Target) -> np.ndarray:
     return np.mean(found, axis=0) if found else np.full(target.shape, np.nan)
 
 
-def _by_subject(target: Target, values: np.ndarray, at_most: int | None, size: int) -> np.ndarray:
+def _by_subject(target: Estimand, values: np.ndarray, at_most: int | None, size: int) -> np.ndarray:
     """Average a prediction over each subject's rows; NaN for a subject that has none."""
-    owners = target.part.proved.owners[target.term]
+    owners = target.part.table.owners[target.term]
     if target.classes != (at_most is not None):
         raise StructureError(
             "A categorical outcome, and no other, needs `at_most`: the curves are then the "
@@ -242,7 +245,7 @@ def plot_curves(
     call, columns = part.traced.call, []
     for value in values:
         new = call.changed(data).changed({argument: value})
-        fitted, population = (Target(part, site, new, given) for given in (call, None))
+        fitted, population = (Estimand(part, site, new, given) for given in (call, None))
         means = [_mean(known, fitted), _mean(known, population), _at_prior_mean(known, population)]
         columns.append([_by_subject(fitted, mean, at_most, size) for mean in means])
     own, averaged, plugged = np.transpose(columns, (1, 2, 0))

@@ -1,0 +1,1 @@
+"""From a numpyro model and its data to a table, compiled integrand."""

@@ -1,0 +1,96 @@
+"""Data as users hold them, turned into the arrays that a model computes on exactly."""
+
+from decimal import Decimal
+from numbers import Real
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+from remarg.backend.function import on_device
+from remarg.ir.pytree import is_traced
+
+_WIDE = {"f": np.float64, "i": np.int64, "u": np.int64}
+
+
+def is_narrow(value: Any) -> bool:
+    """Tell whether JAX would do an array's arithmetic in float32, or let it wrap round."""
+    dtype = getattr(value, "dtype", None)
+    return isinstance(dtype, np.dtype) and dtype != _WIDE.get(dtype.kind, dtype)
+
+
+def widen(value: Any) -> Any:
+    """Give an array the 64-bit dtype of its kind, and leave anything else as it is."""
+    if not is_narrow(value):
+        return value
+    dtype = _WIDE[value.dtype.kind]
+    if isinstance(value, jax.Array) and not is_traced(value):
+        return on_device(np.asarray(value, dtype))
+    return value.astype(dtype)
+
+
+def as_array(value: Any) -> Any:
+    """Return a column or a list as a wide array, with NaN for a missing number."""
+    if isinstance(value, jax.Array):
+        return widen(value)
+    if np.ma.isMaskedArray(value):
+        return np.ma.filled(value.astype(float), np.nan)
+    array = np.asarray(value)
+    if array.dtype == object:
+        gaps = pd.isna(array)
+        if all(isinstance(entry, Real | Decimal | np.bool_) for entry in array[~gaps]):
+            array = np.where(gaps, np.nan, array).astype(float)
+    return widen(array)
+
+
+def is_table(value: Any) -> bool:
+    return hasattr(type(value), "to_numpy") and hasattr(type(value), "columns")
+
+
+def is_column(value: Any) -> bool:
+    """Tell whether a value is a column of pandas or polars, or a masked array."""
+    kind = type(value)
+    listed = hasattr(kind, "to_numpy") and hasattr(kind, "dtype") and hasattr(kind, "__len__")
+    return listed or np.ma.isMaskedArray(value)
+
+
+def numbers_in(value: Any) -> np.ndarray | None:
+    """Return data as a numpy array if they are numbers whose values are known."""
+    if is_traced([value]) or (
+        isinstance(value, jax.Array) and not isinstance(value.dtype, np.dtype)
+    ):
+        return None
+    array = np.asarray(as_array(value))
+    return array if array.dtype.kind in "bif" else None
+
+
+def widened(value: Any) -> Any:
+    """Widen the arrays and the columns among a model's arguments, at any depth."""
+    if type(value) in (list, tuple):
+        return type(value)(map(widened, value))
+    if type(value) is dict:
+        return {key: widened(item) for key, item in value.items()}
+    if is_column(value) and hasattr(value, "cast"):  # polars
+        kind = float if value.dtype.is_float() else int if value.dtype.is_integer() else None
+        return value.cast(kind) if kind else value
+    return value if is_table(value) else widen(value)
+
+
+def held_like(old: Any, values: Any, index: Any = None) -> Any:
+    """Return new values as the kind of column or array that the old ones were."""
+    if isinstance(old, pd.Series):
+        same_rows = index is None and len(values) == len(old)
+        column = pd.Series(np.asarray(values), old.index if same_rows else index, name=old.name)
+        levelled = (
+            isinstance(old.dtype, pd.CategoricalDtype) and column.isin(old.dtype.categories).all()
+        )
+        return column.astype(old.dtype) if levelled else column
+    if is_column(old) and hasattr(old, "cast"):
+        return type(old)(old.name, np.asarray(values), nan_to_null=True)
+    return as_array(values)
+
+
+def has_empty(value: Any) -> bool:
+    """Tell whether some array or table among the arguments has no rows."""
+    return any(0 in getattr(leaf, "shape", ()) for leaf in jax.tree.leaves(value))

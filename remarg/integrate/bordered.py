@@ -1,0 +1,190 @@
+"""The curvature of several grouping factors together.
+
+The largest factor's part of the Hessian is block diagonal. The other factors form a dense border,
+one per subject, which is eliminated through its Schur complement.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.linalg import solve_triangular
+
+from remarg.backend import unrolled
+from remarg.errors import StructureError
+from remarg.ir.pytree import record, static
+
+WIDEST_BORDER = 3000
+MOST_ENTRIES = 60_000_000
+Points = tuple[Array, ...]
+Terms = Callable[[Points], list[tuple[Array, tuple[Array | None, ...]]]]
+
+
+def _rank_within(group: np.ndarray) -> np.ndarray:
+    order = np.argsort(group, kind="stable")
+    rank = np.empty(len(group), int)
+    rank[order] = np.arange(len(group)) - np.searchsorted(group[order], group[order])
+    return rank
+
+
+@record
+class Design:
+    """Where each factor's coordinates sit in the bordered matrix.
+
+    Attributes
+    ----------
+    main
+        The factor that is block diagonal.
+    subject, place
+        Per factor, each unit's subject, and the border position of its first coordinate.
+    unused
+        Border positions that a subject does not fill.
+    tiles, tile_subject
+        The main factor's units in equal groups of one subject, padded with an index past the end.
+    """
+
+    dims: tuple[int, ...] = static()
+    main: int = static()
+    subject: tuple[Any, ...]
+    place: tuple[Any, ...]
+    unused: Any
+    tiles: Any
+    tile_subject: Any
+
+    @classmethod
+    def of(cls, dims: Sequence[int], subject: Sequence[np.ndarray], subjects: int) -> "Design":
+        main = int(np.argmax([dim * len(s) for dim, s in zip(dims, subject, strict=True)]))
+        filled, place = np.zeros(subjects, int), []
+        for f, (dim, owner) in enumerate(zip(dims, subject, strict=True)):
+            place.append(None if f == main else filled[owner] + dim * _rank_within(owner))
+            filled = filled + (f != main) * dim * np.bincount(owner, minlength=subjects)
+        width, owner = int(filled.max()), subject[main]
+        entries = width * (len(owner) * dims[main] + 3 * subjects * width)
+        if width > WIDEST_BORDER or entries > MOST_ENTRIES:
+            raise StructureError(
+                "This design is past the size limit for several grouping factors: one block holds "
+                f"{width:,} effects outside the largest factor (at most {WIDEST_BORDER:,}), and "
+                f"the matrices need {entries:,} entries (at most {MOST_ENTRIES:,}). Integrate out "
+                "the largest factor alone, and sample the others with remarg.nuts."
+            )
+        length = -(-len(owner) // subjects)
+        counts, rank = -(-np.bincount(owner, minlength=subjects) // length), _rank_within(owner)
+        tiles = np.full((counts.sum(), length), len(owner))
+        tiles[(np.cumsum(counts) - counts)[owner] + rank // length, rank % length] = range(
+            len(owner)
+        )
+        unused = (np.arange(width) >= filled[:, None]).astype(float)
+        tile_subject = np.repeat(np.arange(subjects), counts)
+        return cls(tuple(dims), main, tuple(subject), tuple(place), unused, tiles, tile_subject)
+
+    @property
+    def others(self) -> list[int]:
+        return [f for f in range(len(self.dims)) if f != self.main]
+
+    def cells(self, f: int) -> tuple[Array, Array]:
+        """Index a (subject, position) array by a factor's (coordinate, unit)."""
+        return self.subject[f], self.place[f] + jnp.arange(self.dims[f])[:, None]
+
+    def by_subject(self, values: Array, f: int, how: Any = jax.ops.segment_sum) -> Array:
+        return how(values, self.subject[f], len(self.unused))
+
+
+@record
+class Bordered:
+    """A root of the joint covariance, with the interface of `Curvature`."""
+
+    design: Design
+    root: Array
+    coupling: Array
+    factor: Array
+    log_volume: Array
+    definite: Array
+
+    def colour(self, z: tuple[Array, Array]) -> Points:
+        """Map standard normals, of the main factor and of the border, to a displacement."""
+        design = self.design
+        border = solve_triangular(self.factor, z[1][..., None], lower=True, trans=1)[..., 0]
+        pulled = jnp.sum(self.coupling * border[design.subject[design.main]], axis=-1)
+        main = unrolled.times(self.root, z[0] - pulled)
+        return tuple(
+            main if f == design.main else border[design.cells(f)] for f in range(len(design.dims))
+        )
+
+    def newton(self, gradient: Points) -> tuple[Points, Array, Array]:
+        design = self.design
+        main = unrolled.transposed_times(self.root, gradient[design.main])
+        border = -design.by_subject(unrolled.total(self.coupling * main[..., None]), design.main)
+        for f in design.others:
+            border = border.at[design.cells(f)].add(gradient[f])
+        border = solve_triangular(self.factor, border[..., None], lower=True)[..., 0]
+        step = self.colour((main, border))
+        decrement = design.by_subject(unrolled.total(main**2), design.main) + jnp.sum(border**2, -1)
+        lengths = [
+            design.by_subject(unrolled.largest(jnp.abs(part)), f, jax.ops.segment_max)
+            for f, part in enumerate(step)
+        ]
+        return step, decrement, unrolled.largest(jnp.stack(lengths))
+
+
+def _term_derivatives(terms: Terms, x: Points, dims: Sequence[int]) -> tuple[Any, Any]:
+    """Return each term's first and second derivatives by the coordinates of its own units.
+
+    A term has one unit in each factor, so moving all units together moves only those.
+    """
+    starts = np.cumsum([0, *dims])
+
+    def moved(s: Array) -> list[Array]:
+        point = tuple(a + s[i:j, None] for a, i, j in zip(x, starts, starts[1:], strict=False))
+        return [value for value, _ in terms(point)]
+
+    def along(f: Any) -> Any:
+        basis = jnp.eye(starts[-1])
+        return lambda s: jax.vmap(lambda d: jax.jvp(f, (s,), (d,)), out_axes=(None, 0))(basis)
+
+    (_, first), (_, second) = along(along(moved))(jnp.zeros(starts[-1]))
+    return first, second
+
+
+def examine(design: Design, terms: Terms, x: Points) -> tuple[Points, Bordered]:
+    """Return the gradient and the curvature at a point."""
+    dims, main, (subjects, width) = design.dims, design.main, design.unused.shape
+    q, n = x[main].shape
+    span = [slice(sum(dims[:f]), sum(dims[: f + 1])) for f in range(len(dims))]
+    gradient = [jnp.zeros_like(part) for part in x]
+    own, cross = jnp.zeros((q, q, n)), jnp.zeros((q, n, width))
+    border = design.unused[:, None] * jnp.eye(width)
+    for (_, owners), first, second in zip(
+        terms(x), *_term_derivatives(terms, x, dims), strict=True
+    ):
+        present = {f: jnp.maximum(o, 0) for f, o in enumerate(owners) if o is not None}
+        places = {f: design.cells(f)[1][:, present[f]] for f in design.others if f in present}
+        for f, owner in present.items():
+            gradient[f] = gradient[f].at[:, owner].add(first[span[f]])
+            if f == main:
+                own = own.at[..., owner].add(-second[span[f], span[f]])
+            for g, place in places.items():
+                block = -second[span[f], span[g]]
+                if f == main:
+                    cross = cross.at[:, owner, place].add(block)
+                else:
+                    border = border.at[design.subject[f][owner], places[f][:, None], place].add(
+                        block
+                    )
+    root, log_volume, definite = unrolled.inverse_root(own)
+    coupling = unrolled.total(root[..., None] * cross[:, None])
+    tiled = coupling.at[:, design.tiles].get(mode="fill", fill_value=0)
+    explained = jnp.einsum("qtui,qtuj->tij", tiled, tiled)
+    factor = jnp.linalg.cholesky(
+        border - jax.ops.segment_sum(explained, design.tile_subject, subjects)
+    )
+    pivots = jnp.diagonal(factor, axis1=1, axis2=2)
+    sound = jnp.all(pivots > 0, axis=1)
+    # Away from the mode the border may be indefinite; its diagonal still gives a way uphill.
+    scale = jnp.sqrt(jnp.abs(jax.lax.stop_gradient(border)) + 1) * jnp.eye(width)
+    factor = jnp.where(sound[:, None, None], factor, scale)
+    log_volume = design.by_subject(log_volume, main) - jnp.sum(jnp.log(pivots), axis=1)
+    definite = sound & (design.by_subject((~definite).astype(int), main) == 0)
+    return tuple(gradient), Bordered(design, root, coupling, factor, log_volume, definite)

@@ -1,0 +1,145 @@
+"""The gradient of a log sum over nodes: by Fisher's identity, and through their placement."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+
+from remarg.backend import unrolled
+from remarg.integrate import blocks, passes
+from remarg.integrate.blocks import Block
+from remarg.integrate.integrator import Task
+
+NEGLIGIBLE = 1e-14  # a node with less of its unit's weight may be left out of a gradient
+_INSENSITIVE = 1e-9  # the change in a log sum when its nodes move by one sd
+Placement = tuple[Array, Array, Array]  # of a rule: its centre, its root and the root's log volume
+Leaves = dict[int, Array]
+
+
+@jax.custom_vjp
+def with_gradient(task: Task, grid: Any, value: Array, anchor: Any, last: Block) -> Array:
+    """Return `value`, the log sum of a task over a grid, with the derivative of that sum.
+
+    Parameters
+    ----------
+    anchor
+        A point at which each unit's integrand is well behaved.
+    last
+        The sum's last block. If there are more, all are computed again.
+    """
+    return value
+
+
+def _wanted(tree: Any) -> list[Any]:
+    """Tell which leaves need a derivative. That must stay static, so it is a tree's structure."""
+    return [() if leaf.perturbed else None for leaf in jax.tree.leaves(tree)]
+
+
+def _live(tree: Any, wanted: list[Any]) -> Leaves:
+    leaves = enumerate(jax.tree.leaves(tree))
+    real = {i: a for i, a in leaves if jnp.issubdtype(jnp.result_type(a), jnp.floating)}
+    return {i: leaf for i, leaf in real.items() if wanted[i] is not None}
+
+
+def _with(tree: Any, live: Leaves, keep: bool = True) -> Any:
+    """Put some leaves in a tree, and keep the others or leave None."""
+    leaves, form = jax.tree.flatten(tree)
+    return jax.tree.unflatten(
+        form, [live.get(i, a if keep else None) for i, a in enumerate(leaves)]
+    )
+
+
+def _remember(*arguments: Any) -> tuple[Array, Any]:
+    task, grid, value, anchor, last = jax.tree.map(lambda leaf: leaf.value, arguments)
+    return value, (task, grid, value, anchor, last, _wanted(arguments[:2]))
+
+
+def _weigh(block: Block, anchor: Array, cotangent: Array) -> tuple[Array, Array]:
+    """Return where to differentiate, and the nodes' cotangents.
+
+    Zero times an overflow is NaN, so a unit that has no weight at a node is moved to its anchor.
+    """
+    points, share = block
+    counts = (share > NEGLIGIBLE) & (share < jnp.inf)
+    return jnp.where(counts[:, None], points, anchor), jnp.where(counts, share * cotangent, 0)
+
+
+def _pull_back(remembered: Any, cotangent: Any) -> tuple[Any, ...]:
+    task, grid, value, anchor, last, wanted = remembered
+    live = _live((task, grid), wanted)
+    if isinstance(cotangent, SymbolicZero) or not live:
+        return None, None, None, None, None
+    whole, moving = grid.count <= len(last.points), max(live) >= len(jax.tree.leaves(task))
+
+    def height(live: Leaves, x: Array, number: Array) -> Array:
+        now, nodes = _with((task, grid), live)
+        if moving:
+            node = nodes.node(number)[0]
+            x = x + (node - lax.stop_gradient(node))
+        return now.log_density(x)
+
+    def slope(x: Array, share: Array, number: Array) -> Leaves:
+        return jax.vjp(lambda live: height(live, x, number), live)[1](share)[0]
+
+    weigh = blocks.bookkeeping(task, grid, _weigh)
+
+    def add(numbers: Array, count: Array, total: Leaves) -> Leaves:
+        def kept() -> tuple[Array, Array]:
+            return weigh(last, anchor, cotangent)
+
+        def again() -> tuple[Array, Array]:
+            points, weights = blocks.place(task, grid, numbers)
+            heights = passes.evaluate(task, points, count)[0]
+            return weigh(Block(points, weights * jnp.exp(heights - value)), anchor, cotangent)
+
+        tables = (*(kept() if whole is True else lax.cond(whole, kept, again)), numbers)
+        return passes.add_up(task, slope, tables, count, total)
+
+    count = jnp.where(jnp.any(cotangent != 0), grid.count, 0).astype(int)
+    total = blocks.over_blocks(count, len(last.points), add, jax.tree.map(jnp.zeros_like, live))
+    return *_with((task, grid), total, keep=False), None, None, None
+
+
+with_gradient.defvjp(_remember, _pull_back, symbolic_zeros=True)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def placed_by(place: Callable[[Task, Array], Placement], task: Task, found: Placement) -> Placement:
+    """Return a placement that was found, with the derivative of `place(task, centre)`.
+
+    That costs as much as ten nodes, and is skipped where the sum is the same however they move.
+    """
+    return found
+
+
+def _remember_placement(_: Any, *arguments: Any) -> tuple[Placement, Any]:
+    task, found = jax.tree.map(lambda leaf: leaf.value, arguments)
+    return found, (task, found, _wanted(arguments[0]))
+
+
+def _pull_back_placement(place: Any, remembered: Any, cotangents: Any) -> tuple[Any, None]:
+    task, (centre, root, _), wanted = remembered
+    live = _live(task, wanted)
+    by_centre, by_root, by_volume = cotangents = tuple(
+        jnp.zeros(c.shape) if isinstance(c, SymbolicZero) else c for c in cotangents
+    )
+    by_root = (
+        unrolled.total(root[:, :, None] * by_root[:, None])
+        + np.eye(len(root))[..., None] * by_volume
+    )
+    slopes = (unrolled.transposed_times(root, by_centre), by_root)
+    level = [jnp.all(jnp.abs(slope) <= _INSENSITIVE * jnp.abs(by_volume)) for slope in slopes]
+
+    def pull() -> Leaves:
+        return jax.vjp(lambda live: place(_with(task, live), centre), live)[1](cotangents)[0]
+
+    total = lax.cond(level[0] & level[1], lambda: jax.tree.map(jnp.zeros_like, live), pull)
+    return _with(task, total, keep=False), None
+
+
+placed_by.defvjp(_remember_placement, _pull_back_placement, symbolic_zeros=True)

@@ -1,0 +1,228 @@
+"""Rules that are differentiated together with their placement.
+
+Laplace's method is exact for a Gaussian integrand, and on request an approximation to any other,
+as is Gauss-Hermite with a fixed number of nodes.
+"""
+
+from dataclasses import replace
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from scipy.linalg import helmert
+
+from remarg.backend import unrolled
+from remarg.backend.hybrid_jit import kernel
+from remarg.integrate import bordered, curvature
+from remarg.integrate.blocks import Block
+from remarg.integrate.bordered import Design
+from remarg.integrate.fisher import Placement, placed_by, with_gradient
+from remarg.integrate.integrator import Integrable, Integral, Integrator, Task
+from remarg.integrate.mode_search import START, Local, find_modes
+from remarg.integrate.node_sums import Quantities, sum_nodes
+from remarg.integrate.product import Product, hermite_table
+from remarg.ir.pytree import record, static
+
+_HALF_LOG_TAU = 0.5 * np.log(2 * np.pi)
+
+
+def normal_points(dim: int, linear: bool) -> np.ndarray:
+    """Return points that, with their negatives, match a standard normal's first three moments.
+
+    That is exact for the mean and variance of a linear function. For any other there are enough
+    points to match the whole law to about a part in a thousand.
+    """
+    if linear:
+        return np.sqrt(dim) * np.eye(dim)
+    from scipy.stats import qmc  # slow to import, and few models need it
+
+    count = 1 << max(12, (2 * dim).bit_length())
+    points = qmc.MultivariateNormalQMC(np.zeros(dim), rng=0).random(count)
+    return np.linalg.solve(np.linalg.cholesky(points.T @ points / count), points.T).T
+
+
+@record
+class _Simplex:
+    """Equally weighted points over which a quadratic has the same mean as under a Gaussian.
+
+    They give a Gaussian integral's exact gradient without any derivative of its Hessian.
+    """
+
+    centre: Array
+    root: Array
+
+    @property
+    def count(self) -> int:
+        return len(self.centre) + 1
+
+    def node(self, k: Array) -> tuple[Array, Array]:
+        corners = jnp.asarray(np.sqrt(self.count) * helmert(self.count).T)
+        weight = jnp.full(self.centre.shape[1], 1 / self.count)
+        return self.centre + unrolled.times(self.root, corners[k][:, None]), weight
+
+
+def _checked(value: Array, mode: Any, found: Array) -> Integral:
+    error = jnp.where(found | (value == -jnp.inf), 0, jnp.inf)
+    return Integral(value, error, lax.stop_gradient(mode))
+
+
+@record
+class Joint(Integrator):
+    """The last integrator, over one factor or, with a `design`, over several at once.
+
+    Attributes
+    ----------
+    gaussian
+        Whether the log integrand is proved to be quadratic.
+    order
+        The nodes of the Gauss-Hermite rule along each coordinate; one is Laplace's method.
+    points
+        From `normal_points`, if means are wanted.
+    """
+
+    gaussian: bool = static()
+    reverse_only: bool = static()
+    order: int = static(default=1)
+    design: Design | None = None
+    points: Any = None
+
+    def _examine(self, task: Task, x: Any) -> tuple[Array, Any, Any]:
+        if self.design is None:
+            return curvature.exact(task.log_density, x, self.reverse_only)
+        terms = lambda point: task.integrand.terms((*task.points, point))  # noqa: E731
+        design = self.design
+        return task.heavy(lambda x: (task.log_density(x), *bordered.examine(design, terms, x)))(x)
+
+    def _newton(self, shape: Any, gradient: Any) -> Any:
+        return (shape.newton if self.design is None else kernel(shape.newton))(gradient)
+
+    def _filled(self, value: float, xp: Any = jnp) -> Any:
+        if self.design is None:
+            return xp.full((self.dim, self.size), value)
+        factors = zip(self.design.dims, self.design.subject, strict=True)
+        return tuple(xp.full((dim, len(subject)), value) for dim, subject in factors)
+
+    def start(self) -> Any:
+        return None if self.gaussian else self._filled(START, np)
+
+    def nodes(self, task: Task) -> Product | None:
+        if self.design is not None:
+            return None
+        mode, shape, _ = self._place(task)
+        return Product(mode, shape.root, self.order, hermite_table(self.order))
+
+    def _spread(self, per_subject: Array) -> Any:
+        design = self.design
+        return per_subject if design is None else tuple(per_subject[s] for s in design.subject)
+
+    def _place(self, task: Task) -> tuple[Any, Any, Array]:
+        """Return the mode and the curvature there, both differentiable, and if they were found."""
+        if self.gaussian:
+            _, gradient, shape = self._examine(task, self._filled(0.0))
+            # The value is stationary at the mode and the curvature is the same everywhere.
+            return self._newton(*lax.stop_gradient((shape, gradient)))[0], shape, shape.definite
+        near, found = self._approach(lax.stop_gradient(task))
+        return *self._settle(task, near), found
+
+    def _approach(self, task: Task) -> tuple[Any, Array]:
+        def look(x: Any, _: None) -> Local:
+            value, gradient, shape = self._examine(task, x)
+            step, decrement, length = self._newton(shape, gradient)
+            return Local(value, step, decrement, length, shape.definite)
+
+        start = self._filled(START) if task.start is None else task.start
+        tolerance = 1e-9 if self.order == 1 else 1e-7
+        near, _, found = find_modes(look, start, self.size, tolerance, spread=self._spread)
+        return near, found
+
+    def _settle(self, task: Task, near: Any) -> tuple[Any, Any]:
+        """Take one more Newton step, which has the derivative of the exact mode."""
+        gradient = task.heavy(jax.grad(lambda x: task.log_density(x).sum()))(near)
+        step = self._newton(self._examine(lax.stop_gradient(task), near)[2], gradient)[0]
+        mode = jax.tree.map(jnp.add, near, step)
+        return mode, self._examine(task, mode)[2]
+
+    def _hermite(self, task: Task) -> Integral:
+        frozen = lax.stop_gradient(task)
+        mode, found = self._approach(frozen)
+        shape = self._examine(frozen, mode)[2]
+        grid = Product(mode, shape.root, self.order, hermite_table(self.order))
+        result = sum_nodes(frozen, grid)
+        centre, root, log_volume = placed_by(_placement, task, (mode, shape.root, shape.log_volume))
+        grid = replace(grid, centre=centre, root=root)
+        value = with_gradient(task, grid, result.value, mode, result.last)
+        return _checked(value + log_volume, mode, found)
+
+    def _value(self, task: Task, mode: Any, shape: Any) -> Array:
+        dim: Any = self.dim
+        if self.design is not None:
+            factors = enumerate(zip(self.design.dims, mode, strict=True))
+            dim = sum(self.design.by_subject(jnp.full(x.shape[1], d), f) for f, (d, x) in factors)
+        return task.heavy(task.log_density)(mode) + shape.log_volume + dim * _HALF_LOG_TAU
+
+    def integrate(self, task: Task) -> Integral:
+        if self.order > 1:
+            return self._hermite(task)
+        if not self.gaussian or self.design is not None:
+            return self._integral(task, *self._place(task))
+        frozen = lax.stop_gradient(task)
+        mode, shape, found = self._place(frozen)
+        result, grid = self._integral(frozen, mode, shape, found), _Simplex(mode, shape.root)
+        block = Block(*jax.vmap(grid.node)(jnp.arange(grid.count)))
+        # The mode is rounded, and a residual sd near 0 magnifies that in the gradient. Letting the
+        # points move with the mode takes the error out again, since the value is stationary there.
+        slope = task.heavy(jax.grad(lambda x: task.log_density(x).sum()))(mode)
+        step = shape.newton(slope)[0]
+        grid = replace(grid, centre=mode + (step - lax.stop_gradient(step)))
+        return result._replace(value=with_gradient(task, grid, result.value, mode, block))
+
+    def _integral(self, task: Task, mode: Any, shape: Any, found: Array) -> Integral:
+        return _checked(self._value(task, mode, shape), mode, found)
+
+    @property
+    def normals(self) -> int:
+        """How many standard normals determine any one unit's coordinates."""
+        design = self.design
+        return self.dim if design is None else design.dims[design.main] + design.unused.shape[1]
+
+    def average(self, task: Task, quantities: Quantities) -> tuple[Integral, Any]:
+        mode, shape, found = self._place(task)
+        count = 2 * len(self.points)
+
+        def at(k: Array) -> Any:
+            z = jnp.asarray(self.points)[k // 2] * (1 - 2 * (k % 2))
+            if self.design is None:
+                step = shape.colour(z[:, None])
+            else:
+                q = len(shape.root)
+                step = shape.colour(
+                    (z[:q, None], jnp.broadcast_to(z[q:], self.design.unused.shape))
+                )
+            return quantities((*task.points, jax.tree.map(jnp.add, mode, step)))
+
+        def add(k: Array, totals: Any) -> Any:
+            return jax.tree.map(lambda total, value: total + value / count, totals, at(k))
+
+        empty = jax.tree.map(lambda o: jnp.zeros(o.shape), quantities.owners(len(task.points)))
+        return self._integral(task, mode, shape, found), lax.fori_loop(0, count, add, empty)
+
+    def noise(self, rng: np.random.Generator, count: int) -> Any:
+        design = self.design
+        if design is None:
+            return rng.standard_normal((count, self.dim, self.size))
+        main = (design.dims[design.main], len(design.subject[design.main]))
+        return tuple(rng.standard_normal((count, *shape)) for shape in (main, design.unused.shape))
+
+    def draw(self, task: Task, noise: Any) -> tuple[Array, Any]:
+        mode, shape, _ = self._place(task)
+        return self._value(task, mode, shape), jax.tree.map(jnp.add, mode, shape.colour(noise))
+
+    def mode(self, task: Task, peaked: Integrable) -> Any:
+        return self._place(replace(task, integrand=peaked))[0]
+
+
+def _placement(task: Task, near: Array) -> Placement:
+    mode, shape = cast(Joint, task.integrator)._settle(task, near)
+    return mode, shape.root, shape.log_volume

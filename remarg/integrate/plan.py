@@ -1,0 +1,290 @@
+"""Arrange a proved model's effects into integrators, and choose a rule for each."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from remarg.backend import function
+from remarg.errors import AccuracyError, StructureError
+from remarg.frontend.sites import Aspect
+from remarg.integrate.bordered import Design
+from remarg.integrate.discrete import FIRST_COUNTS, Count, Finite
+from remarg.integrate.fixed_rules import GaussHermite
+from remarg.integrate.integrand import Filler, Integrand, Placed, Readout, Share, Slot
+from remarg.integrate.integrator import Integrator
+from remarg.integrate.laplace import Joint, normal_points
+from remarg.integrate.quadrature import Quadrature
+from remarg.integrate.sobol import Sobol
+from remarg.ir.graph import Var
+from remarg.proof.concavity import is_concave
+from remarg.proof.degree import degrees
+from remarg.proof.grouping import Factor
+from remarg.proof.units import Role
+from remarg.terms.summation import Summation
+from remarg.terms.summing_ahead import sum_ahead
+from remarg.terms.table import TermTable
+
+MOST_STATES = 2**16
+MOST_EFFECTS = 16  # per unit, unless the integrand is Gaussian
+_MOST_NODES = {1: 2**15, 2: 2**17}
+
+
+class _Domain(Enum):
+    COUNT = auto()  # the whole numbers from 0
+    FINITE = auto()
+    REAL = auto()
+
+
+@dataclass(frozen=True)
+class _Block:
+    """One factor's coordinates that have one domain."""
+
+    factor: Factor
+    domain: _Domain
+    slots: tuple[Slot, ...]
+    sites: tuple[str, ...]
+    states: tuple[int, ...]
+
+    @property
+    def dim(self) -> int:
+        return self.slots[-1].rows[1]
+
+
+def _blocks(table: TermTable) -> list[_Block]:
+    traced, blocks = table.traced, []
+    for factor in table.grouping.factors:
+        codes = traced.select(Aspect.CODE, factor.sites)
+        bounds = {name: traced.known(Aspect.STATES, name) for name in codes}
+        for domain, aspect, sources in [
+            (_Domain.COUNT, Aspect.CODE, {n: codes[n] for n in codes if bounds[n] is None}),
+            (_Domain.FINITE, Aspect.CODE, {n: codes[n] for n in codes if bounds[n] is not None}),
+            (_Domain.REAL, Aspect.REAL, traced.select(Aspect.REAL, factor.sites)),
+        ]:
+            slots = []
+            states: list[int] = []
+            for name, var in sources.items():
+                units, index = table.units[name], factor.sites[name]
+                rows = (len(states), len(states) + traced.graph.size(var) // units.count)
+                same = np.array_equal(index, np.arange(factor.size))
+                shape = traced.graph.shapes[var]
+                slots.append(
+                    Slot((aspect, name), 0, None, rows, shape, units, None if same else index)
+                )
+                states += [int(bounds.get(name) or FIRST_COUNTS)] * (rows[1] - rows[0])
+            if slots:
+                blocks.append(_Block(factor, domain, tuple(slots), tuple(sources), tuple(states)))
+    return blocks
+
+
+class Plan:
+    """The integrators for one choice of terms and of rule.
+
+    Parameters
+    ----------
+    roles
+        Which terms make up the integrand.
+    tol
+        Decides only which kind of rule is used; None for the default.
+    averaged
+        The arrays whose means will be wanted.
+    """
+
+    def __init__(
+        self,
+        table: TermTable,
+        roles: Collection[Role],
+        rule: GaussHermite | None,
+        tol: float | None,
+        averaged: Sequence[Var] = (),
+    ) -> None:
+        self._table, self._rule, self._tol, self._averaged = table, rule, tol, averaged
+        self._graph, self._blocks = table.graph.copy(), _blocks(table)
+        self._terms = table.numbers(roles)
+        self._density = [table.terms[i].var for i in self._terms]
+        self._joint = self._is_joint(Role.DATA in roles)
+        self.slots = tuple(
+            replace(slot, depth=0 if self._joint else i, factor=i if self._joint else None)
+            for i, block in enumerate(self._blocks)
+            for slot in block.slots
+        )
+        self.integrators = (self._joint_stage(),) if self._joint else self._chain()
+
+    def _degree(self, blocks: Sequence[_Block], arrays: Sequence[Var]) -> float:
+        marks = self._table.traced.vars
+        found = degrees(self._graph, [marks[slot.key] for block in blocks for slot in block.slots])
+        return max((found.get(var, 0) for var in arrays), default=0)
+
+    @property
+    def is_gaussian(self) -> bool:
+        """Whether the effects' law is Gaussian, or is taken to be by Laplace's method."""
+        laplace = self._rule is not None and self._rule.n == 1
+        real = all(block.domain is _Domain.REAL for block in self._blocks)
+        return real and (laplace or self._degree(self._blocks, self._density) <= 2)
+
+    def _is_joint(self, with_data: bool) -> bool:
+        """Decide whether several factors are taken together, rather than one inside another."""
+        blocks, grouping = self._blocks, self._table.grouping
+        if len(grouping.factors) == 1 or (grouping.crossed and not with_data):
+            return False
+        continuous = all(block.domain is _Domain.REAL for block in blocks)
+        if continuous and self._degree(blocks, self._density) <= 2:
+            few = all(block.dim <= 3 for block in blocks)
+            return grouping.crossed or not few or self._degree(blocks, self._averaged) <= 1
+        if continuous and self._rule is not None and self._rule.n == 1:
+            return True
+        if grouping.crossed:
+            largest = max(grouping.factors, key=lambda factor: factor.size)
+            raise AccuracyError(
+                f"The effects {list(self._table.units)} are crossed and the model is not "
+                "Gaussian, so no rule reaches a tolerance. Either name one factor alone, best "
+                f"{list(largest.sites)}, and sample the rest with remarg.nuts, or, for continuous "
+                "effects, accept the approximation of rule=remarg.Laplace()."
+            )
+        return False
+
+    def _laplace(self, blocks: Sequence[_Block], nodes: int, **fields: Any) -> Joint:
+        gaussian = self._degree(blocks, self._density) <= 2
+        integrator = Joint(
+            budget=1,
+            gaussian=gaussian,
+            reverse_only=self._placed(self._terms).function.late.reverse_only,
+            order=1 if gaussian else nodes,
+            **fields,
+        )
+        if not self._averaged:
+            return integrator
+        linear = self._degree(blocks, self._averaged) <= 1
+        return replace(integrator, points=normal_points(integrator.normals, linear))
+
+    def _joint_stage(self) -> Joint:
+        size, dims = self._table.subjects, [block.dim for block in self._blocks]
+        design = Design.of(dims, [block.factor.subject for block in self._blocks], size)
+        fields = {"size": size, "dim": sum(dims), "parent": None, "share": 1.0, "design": design}
+        return self._laplace(self._blocks, 1, **fields)
+
+    def _chain(self) -> tuple[Integrator, ...]:
+        integrators: list[Integrator] = []
+        share: Any = 1.0
+        refined = sum(block.domain is not _Domain.FINITE for block in self._blocks)
+        for depth, block in enumerate(self._blocks):
+            factor, parent = block.factor, None
+            if depth and factor is not self._blocks[depth - 1].factor:
+                # Crossed factors are independent under the prior, so any parent will do.
+                parent = np.zeros(factor.size, np.int32) if factor.parent is None else factor.parent
+                share = (
+                    share / np.maximum(np.bincount(parent, minlength=integrators[-1].size), 1)
+                )[parent]
+            fields = {"size": factor.size, "dim": block.dim, "parent": parent}
+            integrators.append(
+                self._stage(block, refined > 1, {**fields, "share": share / max(refined, 1)})
+            )
+        return tuple(integrators)
+
+    def _stage(self, block: _Block, nested: bool, fields: dict[str, Any]) -> Integrator:
+        last, dim = block is self._blocks[-1], block.dim
+        if block.domain is not _Domain.REAL:
+            if prod(block.states) > MOST_STATES:
+                raise StructureError(
+                    f"The discrete effects {list(block.sites)} have {prod(block.states):,} joint "
+                    f"states per subject, and the limit is {MOST_STATES:,}. If they are "
+                    "independent given the subject, declare them in a plate of their own; "
+                    "otherwise use fewer."
+                )
+            kind = Count if block.domain is _Domain.COUNT else Finite
+            return kind(budget=2**17 if not nested else 2**13, states=block.states, **fields)
+        if self._rule is not None and not last:
+            raise StructureError(
+                f"rule={self._rule} cannot be used for {list(block.sites)}, because other effects "
+                "are nested in them. Leave `rule` out, or use remarg.Laplace() if all are "
+                "continuous."
+            )
+        simple = dim > 3 or self._degree([block], self._averaged) <= 1
+        if last and (self._rule or (simple and self._degree([block], self._density) <= 2)):
+            return self._laplace([block], self._rule.n if self._rule else 1, **fields)
+        if dim > MOST_EFFECTS:
+            raise AccuracyError(
+                f"Each subject has {dim} continuous effects in {list(block.sites)} and the model "
+                f"is not Gaussian; the limit is {MOST_EFFECTS}. Use fewer, or accept "
+                "rule=remarg.Laplace()."
+            )
+        fields["reverse_only"] = self._placed(self._terms).function.late.reverse_only
+        fields["joint_dim"] = sum(b.dim for b in self._blocks if b.domain is _Domain.REAL)
+        sources = [self._table.traced.vars[slot.key] for slot in block.slots]
+        fields["concave"] = last and is_concave(self._graph, sources, self._density)
+        if dim > 5 or (dim > 3 and (self._tol is None or self._tol >= 1e-4)):
+            return Sobol(budget=2**14 if nested else 2**20, **fields)
+        return Quadrature(budget=_MOST_NODES.get(dim, 2**20) // (16 if nested else 1), **fields)
+
+    def placed(self, outputs: Mapping[Any, Var]) -> Placed:
+        """Return any of the model's arrays as a function of these integrators' points."""
+        late = {slot.key: self._table.traced.vars[slot.key] for slot in self.slots}
+        return Placed(function.hoist(self._graph, self._table.inputs, late, outputs), self.slots)
+
+    def _placed(self, terms: Sequence[int]) -> Placed:
+        return self.placed({i: self._table.terms[i].var for i in terms})
+
+    def _shares(self, term: int) -> list[tuple[Share, Var]]:
+        """Give each element to the last integrator of the innermost factor that it touches."""
+        owners = [block.factor.owners[term] for block in self._blocks]
+        var = self._table.terms[term].var
+        if self._joint:
+            flat = tuple(None if owner is None else owner.ravel() for owner in owners)
+            summation = Summation.of(self._table.owners[term], self.integrators[0].size)
+            return [(Share(term, 0, summation, flat), var)] if self._table.terms[term].units else []
+        outermost = self._blocks[0].factor
+        if not self._table.grouping.crossed and self._table.terms[term].units:
+            pairs = zip(self._blocks, owners, strict=True)
+            owners = [self._table.owners[term] if b.factor is outermost else o for b, o in pairs]
+        shares, taken = [], np.False_
+        for depth, owner in reversed(list(enumerate(owners))):
+            if owner is not None and ((owner >= 0) & ~taken).any():
+                own, size = np.where(taken, -1, owner), self.integrators[depth].size
+                folded = sum_ahead(self._graph, var, own, size)
+                summation = Summation.of(own if folded is None else np.arange(size), size)
+                shares.append((Share(term, depth, summation), var if folded is None else folded))
+                taken = taken | (owner >= 0)
+        return shares
+
+    def _fillers(self) -> list[Filler]:
+        fillers = []
+        for i, block in enumerate(self._blocks):
+            absent = np.ones((block.dim, block.factor.size), bool)
+            for slot in block.slots:
+                absent[slice(*slot.rows), slice(None) if slot.index is None else slot.index] = False
+            absent[:, block.factor.size - block.factor.idle :] = True
+            if absent.any():
+                depth, factor = (0, i) if self._joint else (i, None)
+                owner = block.factor.subject if self._joint else np.arange(block.factor.size)
+                fillers.append(
+                    Filler(depth, factor, absent, Summation.of(owner, self.integrators[depth].size))
+                )
+        return fillers
+
+    def integrand(self, terms: Sequence[int] | None = None) -> Integrand:
+        """Return the sum of the layout's own terms, or of others, over these integrators."""
+        terms = self._terms if terms is None else terms
+        found = [pair for term in terms for pair in self._shares(term)]
+        shares = tuple(share for share, _ in found)
+        placed = self.placed({share.key: var for share, var in found})
+        return function.on_device(
+            Integrand(placed, self.integrators, shares, tuple(self._fillers()))
+        )
+
+    def readout(self, terms: Sequence[int]) -> Readout:
+        """Return some of the model's arrays as functions of these integrators' points."""
+
+        def units(block: _Block) -> Mapping[int, np.ndarray]:
+            shapes = {i: self._graph.shapes[self._table.terms[i].var] for i in terms}
+            owners = {i: block.factor.owners[i] for i in terms}
+            # An element with no unit here is constant, so any unit's weights average it rightly.
+            return {
+                i: np.zeros(shapes[i], np.int32) if owner is None else np.maximum(owner, 0)
+                for i, owner in owners.items()
+            }
+
+        owners = tuple(dict(units(block)) for block in self._blocks[: len(self.integrators)])
+        return function.on_device(Readout(self._placed(terms), owners))

@@ -1,0 +1,144 @@
+"""Probes along a line through each unit's peak: how far the integrand reaches, and any bulges."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from remarg.backend import unrolled
+from remarg.integrate import blocks, passes
+from remarg.integrate.integrator import Task, pick
+
+_RATIO = 1.5  # between the distances of successive probes
+_VALLEY = 100.0  # a thorough search goes on until the log integrand is down by this much ...
+_PRIOR_RANGE = 8.0  # ... and it has left the range of a standardised prior
+_RISING = 1e6  # puts a probe that is above its neighbours before all that merely bulge
+_SIDES = np.array([[-1.0], [1.0]])
+
+
+class Peak(NamedTuple):
+    """A mode, a triangular root of the covariance that matches there, and the log integrand."""
+
+    centre: Array
+    root: Array
+    log_volume: Array
+    height: Array
+
+    @property
+    def mass(self) -> Array:
+        return self.height + self.log_volume
+
+
+class Lead(NamedTuple):
+    """The most promising probe: a place from which a climb may find another mode.
+
+    Attributes
+    ----------
+    ceiling
+        Probes with this score or more have been followed up already.
+    """
+
+    score: Array
+    x: Array
+    ceiling: Array
+
+
+class _Table(NamedTuple):
+    """Probes by distance, side and unit. The first two rows come from the round before."""
+
+    z: Array
+    value: Array
+    made: Any
+
+
+def better(flag: Array, yes: Any, no: Any) -> Any:
+    return jax.tree.map(lambda a, b: jnp.where(flag, a, b), yes, no)
+
+
+def _reach(z: Array, drop: Array, made: Any, depth: Array) -> Array:
+    """Return where the drop passes `depth` after the last probe that is short of it, or 0."""
+    numbers = np.arange(len(z), dtype=float)[:, None, None]
+    last = unrolled.largest(jnp.where(made & (drop < depth), numbers, -2))
+    was, now = (unrolled.total(jnp.where(numbers == last + k, drop, 0)) for k in (0, 1))
+    near, far = (z.ravel().at[(last + k).astype(int)].get(mode="clip") for k in (0, 1))
+    # The root of the drop is linear for a Gaussian. Past a cliff, keep the whole interval.
+    part = (jnp.sqrt(depth) - jnp.sqrt(was)) / (jnp.sqrt(now) - jnp.sqrt(was))
+    part = jnp.where(last + 1 < jnp.sum(made), jnp.maximum(part, 1 - 3 * depth / now), 0)
+    return jnp.where(last < 0, 0, near + part * (far - near))
+
+
+def _bulges(table: _Table, peak: Peak, ray: Array, bent: Array, lead: Lead) -> tuple[Array, Lead]:
+    """Look where the slope falls after it last rose. Tell also whether it is left having risen."""
+    z, value, made = table
+    slope = (value[1:] - value[:-1]) * (1 / (z[1:] - z[:-1]))
+    noise = 1e-3 * jnp.abs(slope[:-1]) + 1e-6 / z[2:]
+    rising = made[2:] & (slope[1:] > slope[:-1] + noise)
+
+    def look() -> tuple[Array, Lead]:
+        falling = made[2:] & (slope[1:] < slope[:-1] - noise)
+        # With one bit for each probe, the later kind of event makes the larger number.
+        bits = (2 << np.arange(len(rising)))[:, None, None]
+        up, down = bent + unrolled.total(rising * bits), unrolled.total(falling * bits)
+        bulge = falling & ((up & (bits - 1)) > (down & (bits - 1)))
+        score = value[1:-1] + _RISING * (slope[:-1] > 0)
+        score = jnp.where(bulge & (score < lead.ceiling), score, -jnp.inf).reshape(-1, ray.shape[1])
+        best = unrolled.largest(score)
+        at = unrolled.largest(jnp.where(score == best, (z[1:-1] * _SIDES).reshape(-1, 1), -jnp.inf))
+        found = Lead(best, peak.centre + at * ray, lead.ceiling)
+        return up > down, better(best > lead.score, found, lead)
+
+    return lax.cond(jnp.any(rising | bent), look, lambda: (bent, lead))
+
+
+def _heights(task: Task, peak: Peak, ray: Array, z: Array, count: Array) -> Array:
+    """Return the log integrand, less its peak, on both sides at the first `count` distances."""
+    offsets = (z * _SIDES).ravel()
+    if not passes.is_tiny(task):
+        # A block of the usual size runs on the code that was compiled for the sums.
+        offsets = jnp.pad(offsets, (0, max(blocks.width(task) - len(offsets), 0)), mode="edge")
+    heights = passes.evaluate(task, peak.centre + offsets[:, None, None] * ray, 2 * count)[0]
+    value = heights[: 2 * len(z)].reshape(len(z), 2, -1) - peak.height
+    return jnp.where(value < jnp.inf, value, -jnp.inf)
+
+
+def follow(
+    task: Task, peak: Peak, ray: Array, depth: Array, thorough: Any, lead: Lead
+) -> tuple[Array, Lead]:
+    """Probe both ways at growing distances. Return the reaches, and the best lead so far."""
+    alive = jnp.isfinite(peak.height)
+    first = pick(thorough, 1.4, pick(task.settings.verify, 2.1, 3.15))
+    farthest = jnp.exp(1.5 * jnp.max(depth) + 5)  # spends any tail as light as a Cauchy's
+    size = int(np.clip(blocks.width(task) // 2, 1, 8 if thorough is False else 12))
+    numbers = np.arange(-2, size)[:, None, None]
+
+    def probe(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        done, wanted, last, bent, reach, lead = state
+        count = jnp.minimum(wanted - done, size)
+        z = first * _RATIO**done * _RATIO**numbers
+        z = jnp.where(done + numbers < 0, done + numbers + 1, z)  # -1 and 0 come first
+        value = jnp.concatenate([last, _heights(task, peak, ray, z[2:], count)])
+        drop, made = jnp.maximum(-value - jnp.log(jnp.maximum(z, 1)), 0), numbers < count
+        reach = jnp.maximum(reach, _reach(z[1:], drop[1:], made[1:], depth))
+        if thorough is not False:
+            bent, lead = _bulges(_Table(z, value, made), peak, ray, bent, lead)
+        z, last, drop = (
+            lax.dynamic_slice_in_dim(a, count, 2, allow_negative_indices=False)
+            for a in (z, value, drop)
+        )
+        more = (drop[1] < depth) | (thorough & ((drop[1] < _VALLEY) | (last[1] > last[0])))
+        going, done = jnp.any(more & alive) & (z[1, 0, 0] < farthest), done + count
+        wanted = jnp.where(going, jnp.maximum(wanted, done + 1 + done // 4), wanted)
+        return done, wanted, last, bent, reach, lead
+
+    # The first round goes as far as a Gaussian would need, or as far as costs little more.
+    prior_end = (_PRIOR_RANGE + 2 * unrolled.largest(abs(peak.centre))) / unrolled.largest(abs(ray))
+    end = pick(thorough, jnp.maximum(np.sqrt(2 * _VALLEY), prior_end), jnp.sqrt(2 * depth))
+    end = jnp.minimum(jnp.max(jnp.where(alive & (end > 0), end, 0)), farthest)
+    wanted = 1 + jnp.ceil(jnp.log(jnp.maximum(end / first, 1)) / np.log(_RATIO)).astype(int)
+    if passes.is_tiny(task) or passes.lanes(task) > 1:
+        wanted = jnp.maximum(wanted, pick(task.settings.verify, 8, 4))
+    zeros = jnp.zeros((2, 2, len(alive)))
+    state = (0 * wanted, wanted, zeros, zeros[0] > 0, zeros[0], lead)
+    return lax.while_loop(lambda state: state[0] < state[1], probe, state)[-2:]

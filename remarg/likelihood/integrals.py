@@ -1,0 +1,215 @@
+"""The integrals of one bound model: which table they are taken on, and how results map back.
+
+The proof's table goes through the passes of `terms/` here. Identical subjects are merged, the rest
+are padded to a size that other data share, and a few hard subjects get a second table, so that they
+do not set the number of nodes for all. Whatever leaves this module has the user's own subjects.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from remarg.backend.function import on_device
+from remarg.frontend.sites import Aspect
+from remarg.integrate.fixed_rules import GaussHermite
+from remarg.integrate.integrator import Integrator
+from remarg.integrate.plan import Plan
+from remarg.integrate.rule import Rule, verified
+from remarg.ir.graph import Var
+from remarg.ir.pytree import is_traced
+from remarg.likelihood.marginal import Evaluation, Marginal, SubjectSums, Unowned, evaluate
+from remarg.proof.units import JOINT, Role
+from remarg.terms import identical, sizes
+from remarg.terms.row_sets import RowSets, row_sets
+from remarg.terms.subsets import take
+from remarg.terms.table import TermTable
+
+T = TypeVar("T")
+
+# On fewer rows an evaluation is mostly overhead, and a table whose size depends on the outcomes
+# would compile again for each new set of them.
+_MANY_ROWS = 10_000
+_MOST_KINDS = 1 / 4  # of the subjects; padding may double the merged table
+_MOST_HARD = 1 / 32  # of the subjects; the second pass may then take 10 times the nodes
+
+
+def unpadded(array: Any, shape: Sequence[int]) -> Any:
+    """Return the model's own elements of an array that was computed on a padded table."""
+    return array[(*map(slice, shape), ...)]
+
+
+@dataclass(frozen=True, eq=False)
+class Integrals:
+    """A table of terms with all that decides how it is integrated.
+
+    Attributes
+    ----------
+    multipliers
+        What each subject counts for in the total.
+    tol, fixed_rule
+        As the user gave them, or None.
+    size
+        Gives the padded length of an axis.
+    stand_in
+        A likelihood of the same subjects to evaluate in place of the table's own.
+    """
+
+    table: TermTable
+    unowned: Unowned
+    multipliers: Any
+    tol: float | None
+    fixed_rule: GaussHermite | None
+    size: sizes.Size
+    stand_in: Marginal | None = None
+    _on_device: dict[Any, Any] = field(default_factory=dict, init=False)
+
+    def padded(self, terms: Sequence[int], arrays: Collection[Var] = ()) -> TermTable:
+        """Return a table for some terms and other arrays, with every row in its place."""
+        sets = row_sets(self.table, terms, arrays)
+        return self.table if sets is None else take(sets, None, self.size)
+
+    def plan(
+        self, table: TermTable, roles: Sequence[Role] = JOINT, averaged: Sequence[Var] = ()
+    ) -> Plan:
+        """Return the integrators for means and draws, under the effects' posterior or prior.
+
+        A fixed rule places its nodes for the likelihood alone. Laplace's method is kept only where
+        the automatic rules may be out of reach: with several factors, or over three effects.
+        """
+        real = self.table.traced.select(Aspect.REAL, self.table.units).values()
+        wide = sum(map(self.table.graph.size, real)) > 3 * self.table.subjects
+        laplace = self.fixed_rule and self.fixed_rule.n == 1 and Role.DATA in roles
+        kept = laplace and (len(self.table.grouping.factors) > 1 or wide)
+        return Plan(table, roles, self.fixed_rule if kept else None, self.tol, averaged)
+
+    def tolerance(self, integrators: Sequence[Integrator]) -> float:
+        return self.tol or max((each.default_tol for each in integrators), default=1e-6)
+
+    def verified(self, integrators: Sequence[Integrator]) -> Rule:
+        return verified(integrators, self.tolerance(integrators))
+
+    @cached_property
+    def terms(self) -> list[int]:
+        """The numbers of the terms that make up the subjects' likelihoods."""
+        table = self.table
+        return [i for i in table.numbers(JOINT) if table.terms[i].units or i in table.attached]
+
+    def marginal_on(self, table: TermTable, multipliers: Any) -> Marginal:
+        """Return the likelihood of a table that was taken from this one."""
+        integrand = (
+            Plan(table, JOINT, self.fixed_rule, self.tol).integrand() if table.units else None
+        )
+        xp = jnp if is_traced(multipliers) else np
+        multipliers = xp.pad(multipliers, (0, table.subjects - len(multipliers)))
+        direct = SubjectSums.of(table, table.attached, {}) if table.attached else None
+        return on_device(Marginal(integrand, multipliers, direct, self.unowned))
+
+    @cached_property
+    def _sets(self) -> RowSets | None:
+        return None if self.stand_in else row_sets(self.table, self.terms)
+
+    @cached_property
+    def _is_long(self) -> bool:
+        return self._sets is not None and max(map(len, self._sets.subjects.values())) >= _MANY_ROWS
+
+    @cached_property
+    def _kinds(self) -> np.ndarray | None:
+        """Each subject's kind, if identical subjects are worth merging."""
+        if self._sets is None or not self._is_long or is_traced(self.multipliers):
+            return None
+        kinds = identical.kinds(self._sets)
+        return kinds if kinds is not None and kinds.max() < _MOST_KINDS * len(kinds) else None
+
+    @cached_property
+    def _integrated(self) -> np.ndarray:
+        """The subjects that are integrated: the first of each kind."""
+        if self._kinds is None:
+            return np.arange(self.table.subjects)
+        return np.unique(self._kinds, return_index=True)[1]
+
+    @property
+    def lengths(self) -> list[int]:
+        """The lengths of the axes that `size` pads."""
+        if self._sets is None or self._kinds is not None:
+            return []
+        units = [factor.size for factor in self.table.grouping.factors]
+        return [self.table.subjects, *units, *map(len, self._sets.subjects.values())]
+
+    @cached_property
+    def marginal(self) -> Marginal:
+        """The likelihood as it is compiled, on the merged and padded table."""
+        if self._sets is None:
+            return self.stand_in or self.marginal_on(self.table, self.multipliers)
+        if self._kinds is None:
+            return self.marginal_on(take(self._sets, None, self.size), self.multipliers)
+        merged = take(self._sets, self._integrated, sizes.doubled)
+        return self.marginal_on(merged, np.bincount(self._kinds, self.multipliers))
+
+    @cached_property
+    def rule(self) -> Rule:
+        """The verified rule of `marginal`."""
+        return self.verified(self.marginal.integrators)
+
+    def by_subject(self, array: Any) -> Any:
+        """Map the last axis of an array from the subjects of `marginal` to the user's."""
+        array = array if is_traced(array) else np.asarray(array)
+        return array[..., slice(self.table.subjects) if self._kinds is None else self._kinds]
+
+    def cold_start(self, device: Any = None) -> Any:
+        """Return where the first integrator starts with no earlier result, or None."""
+        return self._first_pass(device)[1]
+
+    def _first_pass(self, device: Any) -> tuple[Marginal, Any]:
+        if device not in self._on_device:
+            marginal = self.marginal
+            if self._is_long and marginal.integrators:
+                marginal = replace(marginal, spare=int(_MOST_HARD * len(marginal.multipliers)))
+            start = marginal.integrators[0].start() if marginal.integrators else None
+            with jax.core.eval_context():
+                self._on_device[device] = jax.device_put((marginal, start), device)
+        return self._on_device[device]
+
+    def run(
+        self, function: Callable[[Marginal, bool], tuple[Evaluation, T]], verify: bool, device: Any
+    ) -> tuple[Evaluation, T]:
+        """Evaluate all subjects at concrete parameters, and then any hard ones by themselves.
+
+        Parameters
+        ----------
+        function
+            Takes a likelihood, and whether it is that of the first pass. Returns its evaluation,
+            and an array that adds up over the passes.
+        verify
+            Whether the function's rule is verified. No other gives a subject up.
+        """
+        marginal = self._first_pass(device)[0]
+        result, sums = function(marginal, True)
+        arrays = list(map(np.asarray, result[:3]))
+        hard = np.flatnonzero(~arrays[2][: len(self._integrated)])
+        # Subjects are given up twice: before the first sum, and after the last.
+        if verify and self._sets is not None and 0 < len(hard) <= 2 * marginal.spare:
+            table = take(self._sets, self._integrated[hard], sizes.doubled)
+            alone = self.marginal_on(table, np.asarray(marginal.multipliers)[hard])
+            second, more = function(replace(alone, unowned=None), False)
+            arrays, sums = list(map(np.copy, arrays)), np.add(sums, more)  # type: ignore
+            for array, own in zip(arrays, second, strict=False):
+                array[hard] = np.asarray(own)[: len(hard)]
+        return Evaluation(*map(self.by_subject, arrays), *result[3:]), sums  # type: ignore
+
+    def evaluate(
+        self, params: Mapping[str, Any], rule: Rule | None = None
+    ) -> tuple[Evaluation, Any]:
+        """Return each subject's log likelihood, NaN where it is not acceptable, and the total.
+
+        Under a JAX transformation no result can be read, so all subjects are refined together.
+        """
+        rule = rule or self.rule
+        if not is_traced((params, self.marginal)):
+            return self.run(lambda marginal, _: evaluate(marginal, params, rule), True, None)
+        result, total = evaluate(self.marginal, params, rule)
+        return Evaluation(*map(self.by_subject, result[:3]), *result[3:]), total  # type: ignore

@@ -1,1 +1,0 @@
-"""From a numpyro model and its data to a proved, compiled integrand."""

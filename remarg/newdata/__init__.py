@@ -1,0 +1,1 @@
+"""A bound model run on other arguments: new rows, new subjects and new outcomes."""

@@ -1,0 +1,205 @@
+"""Outcomes that feed other sites, as a lagged response does in a transitional model.
+
+A model usually lags an outcome in numpy, where the graph cannot see it. So the outcome's values are
+shuffled wherever the model keeps them, and the distributions are compared.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+from numpyro import handlers
+
+from remarg.distributions.event_time import EventTime
+from remarg.errors import StructureError
+from remarg.frontend import edits
+from remarg.frontend.call import Call
+from remarg.frontend.edits import Variable
+from remarg.frontend.sites import Aspect, Kind
+from remarg.frontend.wrappers import layers, unwrap
+from remarg.likelihood.bound import BoundModel
+
+# A draw holds the number of trials and ignores censoring, so these may come from the outcomes.
+_DESIGN = ("total_count", "censored", "left_censored", "right_censored")
+_LAW = "the law of"
+Changes = dict[Variable, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Feedback:
+    """For each site that is fed, the observed sites that feed it.
+
+    Attributes
+    ----------
+    laws
+        By any route, the value that `sample` returns included.
+    from_data
+        By reading the observations themselves, which a draw does not replace.
+    masks
+        By deciding which of its rows count.
+    """
+
+    laws: dict[str, list[str]] = field(default_factory=dict)
+    from_data: dict[str, list[str]] = field(default_factory=dict)
+    masks: dict[str, list[str]] = field(default_factory=dict)
+
+    def feeds(self, name: str) -> bool:
+        return any(name in sources for sources in self.laws.values())
+
+
+def _arguments_of(fn: Any) -> list[Any]:
+    """Return the arrays that decide a distribution's draws."""
+    base = unwrap(fn)
+    if isinstance(base, EventTime):
+        return [base.log_hazard(jnp.ones(base.batch_shape))]
+    design = [getattr(layer, name, None) for layer in layers(base) for name in _DESIGN]
+    return [a for a in jax.tree.leaves(base) if not any(a is held for held in design)]
+
+
+def _with_laws(call: Call, names: Sequence[str], held: Mapping[str, Any]) -> None:
+    with handlers.trace() as sites, handlers.condition(data=dict(held)):
+        call()
+    for name in names:
+        for k, array in enumerate(_arguments_of(sites[name]["fn"])):
+            numpyro.deterministic(f"{_LAW} {k} {name}", jnp.asarray(array))
+
+
+@dataclass(frozen=True)
+class _Run:
+    """By site, in one run of the model: its observations, its mask and its law's arguments."""
+
+    values: Mapping[str, list[np.ndarray]]
+    masks: Mapping[str, list[np.ndarray]]
+    laws: Mapping[str, list[np.ndarray]]
+
+
+def _changed(old: Mapping[str, list[np.ndarray]], new: Mapping[str, list[np.ndarray]]) -> list[str]:
+    def alike(a: np.ndarray, b: np.ndarray) -> bool:
+        return a.shape == b.shape and not edits.differ(a, b).any()
+
+    return [name for name in old if name not in new or not all(map(alike, old[name], new[name]))]
+
+
+def _shuffled(values: np.ndarray, movable: np.ndarray) -> np.ndarray:
+    """Permute some entries among themselves or, if they are all equal, change them."""
+    chosen, result = values[movable], np.array(values)
+    if len(np.unique(chosen)) < 2:
+        result[movable] = ~chosen if chosen.dtype == bool else chosen + 1
+        return result
+    rng = np.random.default_rng(0)
+    while np.array_equal(result[movable], chosen):
+        result[movable] = rng.permutation(chosen)
+    return result
+
+
+def _places(variable: np.ndarray, value: np.ndarray) -> np.ndarray | None:
+    """Return where a variable holds a site's observations, whole or as a column of either."""
+    equal = partial(np.array_equal, equal_nan=True)
+    if variable.size == value.size and equal(variable.ravel(), value.ravel()):
+        return np.ones(variable.shape, bool)
+    if (variable.ndim, value.ndim) == (1, 2) and any(equal(variable, c) for c in value.T):
+        return np.ones(variable.shape, bool)
+    if (variable.ndim, value.ndim) == (2, 1) and any(hits := [equal(c, value) for c in variable.T]):
+        return np.broadcast_to(hits, variable.shape)
+    return None
+
+
+class _Search:
+    def __init__(self, part: BoundModel) -> None:
+        self._traced, self._effects = part.traced, part.options.effects
+        self._call = part.traced.call
+        self._variables = [v for v in edits.variables(self._call) if v.is_numeric]
+        self._base = self._run(self._call, {}) or _Run({}, {}, {})
+
+    def _run(self, call: Call, held: Mapping[str, Any]) -> _Run | None:
+        observed, drawn = (
+            self._traced.named(Kind.OBSERVED),
+            self._traced.named(Kind.OBSERVED, Kind.EFFECT),
+        )
+        model = Call(partial(_with_laws, call, drawn, held), (), {}, call.eager)
+        if (traced := edits.tried(model, self._effects)) is None:
+            return None
+        arrays = traced.somewhere(
+            traced.select(Aspect.VALUE, traced.named(Kind.OBSERVED, Kind.DETERMINISTIC))
+        )
+        laws: dict[str, list[np.ndarray]] = {}
+        for name in traced.named(Kind.DETERMINISTIC):
+            site = name.removeprefix(_LAW).split(" ", 2)[2] if name.startswith(_LAW) else name
+            laws.setdefault(site, []).append(arrays[name])
+        values = {name: [arrays[name]] for name in observed}
+        return _Run(values, {name: [traced.masked(name)] for name in observed}, laws)
+
+    def _edited(self, changes: Changes, held: Mapping[str, Any] | None = None) -> _Run | None:
+        return self._run(edits.edited(self._call, changes), held or {})
+
+    def _movers(self, name: str, changes: Changes) -> Iterator[Changes]:
+        """Yield each of these changes that alone changes a site's observations."""
+        run = self._edited(changes) if changes else self._base
+        if run is not None and name not in _changed(self._base.values, run.values):
+            return
+        pairs = list(changes.items())
+        if len(pairs) > 1:
+            yield from self._movers(name, dict(pairs[: len(pairs) // 2]))
+            yield from self._movers(name, dict(pairs[len(pairs) // 2 :]))
+        elif run is not None:
+            yield changes
+
+    def _sources(self, name: str) -> list[Changes]:
+        """Return the ways to shuffle a site's observations through the model's data."""
+        (value,), (masked,) = self._base.values[name], self._base.masks[name]
+        seen = np.unique(np.broadcast_to(value, masked.shape)[~masked])
+        copies, others = {}, {}
+        for variable in self._variables:
+            values, among = variable.values, np.isin(variable.values, seen)
+            if (places := _places(values, value)) is not None:
+                copies[variable] = _shuffled(values, among & places)
+            elif np.isin(seen, values).all():  # a selection of its rows, perhaps
+                others[variable] = _shuffled(values, among)
+            else:
+                others[variable] = _shuffled(values, values == values)
+        return [copies] if copies else list(self._movers(name, others))
+
+    def _fed(self, runs: Sequence[_Run | None], what: str) -> set[str]:
+        """Return the sites that change in every run.
+
+        If several variables make up an outcome, as in `y[kept]`, one of them changes nothing else.
+        """
+        old = getattr(self._base, what)
+        found = [set(_changed(old, getattr(run, what))) for run in runs if run is not None]
+        return set.intersection(*found) if found else set()
+
+    def feedback(self) -> Feedback:
+        found, held = Feedback(), {name: value for name, (value,) in self._base.values.items()}
+        for name, value in held.items():
+            sources = self._sources(name)
+            runs = [self._edited(changes) for changes in sources]
+            if not sources:
+                runs = [self._run(self._call, {name: _shuffled(value, ~np.isnan(value))})]
+            laws = self._fed(runs, "laws")
+            direct = [self._edited(changes, held) for changes in sources] if laws else []
+            fed = (laws, self._fed(direct, "laws"), self._fed(runs, "masks"))
+            for route, sites in zip((found.laws, found.from_data, found.masks), fed, strict=True):
+                for site in sites:
+                    route.setdefault(site, []).append(name)
+        return found
+
+
+def feedback(part: BoundModel) -> Feedback:
+    return part.cached("feedback", lambda: _Search(part).feedback())
+
+
+def require_drawn_in_order(part: BoundModel) -> None:
+    """Refuse to draw outcomes whose laws would still be those of the observed ones."""
+    fed = feedback(part).from_data
+    for name in filter(fed.__contains__, part.traced.named(Kind.OBSERVED, Kind.EFFECT)):
+        raise StructureError(
+            f"The law of site {name!r} is computed from the observations of {fed[name][0]!r}, as "
+            "for a lag, so its draws would follow the observed values and not the drawn ones. "
+            "Take the earlier outcome from what numpyro.sample returns, in a loop or a scan. To "
+            "hold it as a covariate instead, pass it as an argument of its own."
+        )

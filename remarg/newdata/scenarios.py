@@ -1,0 +1,212 @@
+"""The model that a prediction is made from.
+
+It runs the user's model up to three times: on the fitted data, on the history of new subjects, and
+on the rows to predict. Each later run takes its parameters and effects from the earlier ones.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+from numpyro import handlers
+from numpyro.primitives import Messenger
+
+from remarg.errors import StructureError
+from remarg.frontend.arguments import as_array
+from remarg.frontend.call import Call
+from remarg.frontend.recorder import Message
+from remarg.frontend.sites import OUTCOMES, Kind
+from remarg.frontend.wrappers import trials_of, unmasked, unwrap
+from remarg.likelihood.bound import BoundModel
+from remarg.likelihood.integrals import unpadded
+from remarg.newdata.survival import rivals, survival, without_cause
+
+NAME, TRIALS = "the prediction", "its trials"
+_OF_HISTORY, _OF_NEW_ROWS = "{} of the history", "{} of the new rows"
+Sites = Mapping[str, Message]
+
+
+def _expected(name: str, fn: Any, classes: bool) -> Any:
+    base, shape = unwrap(fn), fn.shape()
+    if classes:
+        return jnp.broadcast_to(base.probs, (*shape, base.probs.shape[-1]))
+    try:
+        return jnp.broadcast_to(jnp.asarray(base.mean, float), shape)
+    except NotImplementedError:
+        raise StructureError(
+            f"{type(base).__name__} gives no mean for site {name!r}. Predict a "
+            "deterministic site instead or, for an EventTime, give `times` for its survival curve."
+        ) from None
+
+
+def _leading(name: str, value: Any, shape: tuple[int, ...]) -> Any:
+    """Return the effects of the first subjects, for rows that stop short of the last."""
+    if len(shape) != value.ndim or any(np.greater(shape, value.shape)):
+        raise StructureError(
+            f"These rows need {name!r} with shape {shape}, but it was conditioned with shape "
+            f"{value.shape}. For new subjects give their `history`, or use population=True."
+        )
+    return unpadded(value, shape)
+
+
+class _Expose(Messenger):
+    """Keeps a run's sites by name, and hides them from the outside unless they are `shown`.
+
+    Parameters
+    ----------
+    shown
+        The name by which the outside knows each site that it sees, or None to show all as they are.
+    hidden
+        Sites that it never sees.
+    imputed
+        The effects that `obs_mask` made.
+    """
+
+    def __init__(
+        self, shown: Mapping[str, str] | None, hidden: Collection[str], imputed: Collection[str]
+    ) -> None:
+        super().__init__()
+        self._shown, self._hidden, self._imputed = shown, hidden, imputed
+        self.sites: dict[str, Message] = {}
+
+    def process_message(self, msg: Message) -> None:
+        name = msg.get("name", "")
+        if msg["type"] not in ("sample", "param", "deterministic"):
+            return
+        self.sites[name] = msg
+        if name in self._imputed:  # nothing uses its masked elements, so they may have a density
+            msg["fn"] = unmasked(msg["fn"])
+        if name in self._hidden or (self._shown is not None and name not in self._shown):
+            msg["stop"] = True
+        elif self._shown is not None:
+            msg["name"] = self._shown[name]
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """One site on some rows, as the deterministic site `NAME` of a numpyro model.
+
+    Attributes
+    ----------
+    given
+        The call whose observations the effects are conditioned on, or None for the population.
+    shared
+        The effects that a history has in common with the fitted data, such as the items'.
+    positional
+        The effects that only its position ties to a row.
+    fresh
+        The effects that the new rows have to themselves.
+    informing
+        The observed sites of the new rows that tell of those.
+    skipped
+        How many leading rows are there only so that the model codes the rest as it did in the fit.
+    gaps
+        The elements that are left out.
+    """
+
+    fitted: BoundModel
+    site: str
+    new: Call
+    given: Call | None = None
+    times: np.ndarray | None = None
+    shared: frozenset[str] = frozenset()
+    positional: frozenset[str] = frozenset()
+    fresh: frozenset[str] = frozenset()
+    informing: frozenset[str] = frozenset()
+    skipped: int = 0
+    gaps: Any = np.False_
+
+    @property
+    def outcomes(self) -> list[str]:
+        traced = self.fitted.traced
+        return [*traced.named(*OUTCOMES), *traced.choices.missing]
+
+    @property
+    def classes(self) -> bool:
+        """Whether the site is a categorical outcome, which gives the probability of each class."""
+        site = self.fitted.traced.sites[self.site]
+        return site.kind == Kind.OBSERVED and site.family.startswith(
+            ("Categorical", "OrderedLogistic")
+        )
+
+    @property
+    def _own(self) -> list[str]:
+        """The effects of a history that are not the fitted ones."""
+        return [name for name in self.fitted.table.units if self.shared and name not in self.shared]
+
+    @property
+    def effects(self) -> tuple[str, ...]:
+        """The names of this model's effects."""
+        new = [*map(_OF_HISTORY.format, self._own), *map(_OF_NEW_ROWS.format, sorted(self.fresh))]
+        return (*self.fitted.table.units, *new)
+
+    @property
+    def call(self) -> Call:
+        return Call(self, (), {}, self.new.eager)
+
+    def _value(self, known: Sites, drawn: Collection[str], msg: Message) -> Any:
+        """Return a site's value from an earlier run, or NaN for an outcome that has none."""
+        name = msg.get("name", "")
+        if msg["type"] not in ("sample", "param") or name in drawn:
+            return None
+        if name in self.outcomes:
+            return jnp.full(msg["fn"].shape(), jnp.nan) if msg["value"] is None else None
+        if name not in known or self.fitted.traced.sites[name].kind == Kind.FIXED:
+            return None
+        if name not in self.fitted.table.units:
+            return known[name]["value"]
+        shape = (*msg["kwargs"].get("sample_shape", ()), *msg["fn"].shape())
+        return _leading(name, known[name]["value"], shape)
+
+    def _run(
+        self,
+        call: Call,
+        known: Sites,
+        shown: Mapping[str, str] | None,
+        hidden: Collection[str] = (),
+    ) -> Sites:
+        """Run the user's model with the `known` sites' values, but for those that are `shown`."""
+        latents = {latent for _, latent in self.fitted.traced.choices.completions.values()}
+        expose = _Expose(shown, hidden, latents.intersection(self.fitted.table.units))
+        left = set(self.outcomes).difference(hidden) if shown is None else shown
+        with expose, handlers.substitute(substitute_fn=partial(self._value, known, left)):
+            call()
+        return expose.sites
+
+    def _conditioned(self, given: Call) -> Sites:
+        """Run the model on all the data that the effects are conditioned on."""
+        if not self.shared:
+            return self._run(given, {}, None)
+        known, table = self._run(self.fitted.traced.call, {}, None), self.fitted.table
+        # A factor that no effect of the history reaches is a penalty, and has been counted.
+        reached = {term.site for term in table.terms if not term.units.keys() <= self.shared}
+        observed = [name for name in table.traced.named(Kind.FACTOR) if name in reached]
+        names = [*self._own, *table.traced.named(Kind.OBSERVED), *observed]
+        history = self._run(given, known, {name: _OF_HISTORY.format(name) for name in names})
+        return {**known, **{name: history[name] for name in self._own}}
+
+    def __call__(self) -> None:
+        if self.given is None:
+            sites = self._run(self.new, {}, None, self.outcomes)
+        else:
+            shown = {name: _OF_NEW_ROWS.format(name) for name in self.fresh | self.informing}
+            sites = self._run(self.new, self._conditioned(self.given), shown)
+        site = sites[self.site]
+        if self.site not in self.outcomes:
+            value = jnp.asarray(as_array(site["value"]), float)
+        elif self.times is not None:
+            seen = np.nan if self.given is None else as_array(site["value"])
+            law, curve = unwrap(site["fn"]), (site["fn"].shape(), self.times, seen)
+            others = [unwrap(sites[name]["fn"]) for name in rivals(self.fitted.traced, self.site)]
+            value = without_cause(law, others, *curve) if others else survival(law, *curve)
+        else:
+            value = _expected(self.site, site["fn"], self.classes)
+            if (trials := trials_of(site["fn"])) is not None:
+                trials = jnp.broadcast_to(trials, site["fn"].shape())
+                numpyro.deterministic(TRIALS, trials[self.skipped :] if self.skipped else trials)
+        value = value[self.skipped :] if self.skipped else value
+        numpyro.deterministic(NAME, jnp.where(self.gaps, 0, value) if self.gaps.any() else value)

@@ -1,0 +1,1 @@
+"""NUTS on the marginal posterior."""

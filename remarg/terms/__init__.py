@@ -1,0 +1,1 @@
+"""The table of terms that the proof returns, and the passes from one table to another."""
