@@ -5,13 +5,14 @@ import argparse
 import pandas as pd
 from tqdm import tqdm
 
-from benchmarks import fits, fresh, sampling, width
+from benchmarks import fits, fresh, sampling, subjects, width
 
 TABLES = {
     "large": fits.large,
     "small": fits.small,
     "gradient": fits.gradient,
     "growth": fits.growth,
+    "subjects": subjects.table,
     "nuts": sampling.table,
     "harder": sampling.harder,
     "width": width.table,

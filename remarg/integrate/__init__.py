@@ -1,1 +1,1 @@
-"""Integrals over independent units, in pure JAX: rules, mode search, refinement, gradients."""
+"""The integrators: one module for each method, and the plan that chooses among them."""

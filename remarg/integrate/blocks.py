@@ -1,7 +1,7 @@
 """A grid's nodes, taken a block at a time.
 
 A block's points and weights are worked out together, which leaves nothing in the loop over its
-nodes but the integrand.
+nodes but the integrand. `width` chooses the nodes in a block, and `over_blocks` loops over them.
 """
 
 from collections.abc import Callable
@@ -16,17 +16,20 @@ from remarg.backend.hybrid_jit import kernel
 from remarg.integrate.integrator import Task
 from remarg.integrate.passes import LANES, is_tiny, lanes
 
-# In coordinates of all units at all nodes of a block.
+# In coordinates of all units at all nodes of a block: so few that idle nodes cost nothing, so many
+# that numpy is slower than compiling, and as many as memory should hold.
 _CHEAP_CELLS, _COMPILED_CELLS, _MOST_CELLS = 2**15, 2**18, 2**23
+# The most nodes in a block: for a tiny integrand, for one or two coordinates, and for more.
+_TINY_BLOCK, _USUAL_BLOCK, _WIDE_BLOCK = 32, 64, 256
 
 
 class Grid(Protocol):
     """A rule's nodes, numbered from zero."""
 
     @property
-    def count(self) -> Any: ...
+    def count(self) -> int | Array: ...
 
-    def node(self, k: Array) -> tuple[Any, Array]:
+    def node(self, k: Array) -> tuple[Array, Array]:
         """Return the k-th point and its weight, for each unit or once for all."""
 
     def statistics(self, k: Array) -> Array:
@@ -45,14 +48,17 @@ def width(task: Task, wanted: Any = None) -> int:
     dim, cells = task.integrator.dim, task.integrator.dim * task.integrator.size
     if not isinstance(wanted, int):
         # A tiny integrand costs less than the bookkeeping of idle nodes would.
-        most = 256 if dim > 2 else 32 if is_tiny(task) else 64
-        wanted = np.clip(_CHEAP_CELLS // cells // LANES * LANES, LANES if dim == 1 else 32, most)
+        most = _WIDE_BLOCK if dim > 2 else _TINY_BLOCK if is_tiny(task) else _USUAL_BLOCK
+        wanted = np.clip(
+            _CHEAP_CELLS // cells // LANES * LANES, LANES if dim == 1 else _TINY_BLOCK, most
+        )
     elif 2 * wanted > lanes(task):
         wanted += -wanted % lanes(task)
     return int(np.clip(_MOST_CELLS // cells, 1, wanted))
 
 
 def blank(task: Task, grid: Grid) -> Block:
+    """Return a block of zeros, with which a loop can start."""
     size = width(task, grid.count)
     points = _nodes.eval_shape(grid, jax.ShapeDtypeStruct((size,), int))[0]
     return Block(jnp.zeros(points.shape, points.dtype), jnp.zeros((size, task.integrator.size)))

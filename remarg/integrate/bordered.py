@@ -1,7 +1,9 @@
 """The curvature of several grouping factors together.
 
-The largest factor's part of the Hessian is block diagonal. The other factors form a dense border,
-one per subject, which is eliminated through its Schur complement.
+The largest factor's part of the Hessian, A, is block diagonal. The other factors form a dense
+border, one for each subject: with B between the two and C within the border, the determinant and
+the Newton step need only A's blocks and the Schur complement C - B'A⁻¹B. `Design` says where each
+coordinate lies, and `examine` returns the gradient and the factorised Hessian at a point.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,8 +19,8 @@ from remarg.backend import unrolled
 from remarg.errors import StructureError
 from remarg.ir.pytree import record, static
 
-WIDEST_BORDER = 3000
-MOST_ENTRIES = 60_000_000
+WIDEST_BORDER = 3000  # effects; the dense Cholesky factor takes time as the cube of this
+MOST_ENTRIES = 60_000_000  # of the matrices, half a gigabyte for each copy
 Points = tuple[Array, ...]
 Terms = Callable[[Points], list[tuple[Array, tuple[Array | None, ...]]]]
 

@@ -1,7 +1,11 @@
-"""What the integrators of continuous coordinates share: finding where each unit's integrand is."""
+"""What the integrators of continuous coordinates share: finding where each unit's integrand is.
+
+From a task, `Continuous.find_extent` gives the modes and the reach, on which a subclass places its
+nodes.
+"""
 
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,15 +14,18 @@ from jax import Array
 from remarg.backend import unrolled
 from remarg.integrate import curvature
 from remarg.integrate.extent import ModesAndExtent, find_extent
-from remarg.integrate.integrator import Integrable, Task, pick
-from remarg.integrate.mode_search import START, Local, find_modes
+from remarg.integrate.integrator import Flag, Integrable, Task, pick
+from remarg.integrate.mode_search import START, NewtonStep, find_modes
 from remarg.integrate.node_sums import GridIntegrator
 from remarg.integrate.probes import Peak
 from remarg.ir.pytree import record, static
+from remarg.ir.types import Scalar
 
 _USUAL_NODES = 15  # along each coordinate
 _MARGIN = 5  # how much lower than the tolerance, in logs, the neglected tails must be
-PLACED = 1e-3  # the squared distance from the mode, in sds, that is near enough to place a rule
+# Squared distances from the mode, in sds: near enough to place a rule, to report the mode, and to
+# report it where the curvature comes from differences.
+NEAR_MODE, _AT_MODE, _AT_OUTER_MODE = 1e-3, 1e-7, 1e-4
 
 
 @record
@@ -55,39 +62,33 @@ class Continuous(GridIntegrator):
     def start(self) -> np.ndarray:
         return np.full((self.dim, self.size), START)
 
-    def ascend(self, task: Task, start: Array, tolerance: Any) -> Peak:
-        def look(x: Array, root: Array) -> Local:
+    def _find_peak(self, task: Task, start: Array, tolerance: Scalar) -> Peak:
+        def examine(x: Array, root: Array) -> NewtonStep:
             if task.innermost and not self.reverse_only:
-                value, gradient, shape = curvature.exact(task.log_density, x, False, frozen=True)
-            else:
-                width = unrolled.diagonal(root)
-                value, gradient, shape = curvature.differenced(
-                    task.heavy(task.log_density), x, width
-                )
-            return Local(value, *shape.newton(gradient), shape.definite, shape.root)
+                value, gradient, gaussian = curvature.exact(task.log_density, x, False, frozen=True)
+            else:  # an inner integral or an ODE has only a first derivative
+                density, sds = task.heavy(task.log_density), unrolled.diagonal(root)
+                value, gradient, gaussian = curvature.differenced(density, x, sds)
+            return NewtonStep(value, *gaussian.newton(gradient), gaussian.definite, gaussian.root)
 
-        unit = jnp.broadcast_to(jnp.eye(self.dim)[..., None], (self.dim, *start.shape))
-
-        centre, local, _ = find_modes(look, start, self.size, tolerance, unit)
-        height, root = local.value, local.kept
-        return Peak(centre, root, unrolled.total(jnp.log(unrolled.diagonal(root))), height)
+        identity = jnp.broadcast_to(jnp.eye(self.dim)[..., None], (self.dim, *start.shape))
+        centre, last, _ = find_modes(examine, start, self.size, tolerance, identity)
+        assert last.root is not None
+        log_volume = unrolled.total(jnp.log(unrolled.diagonal(last.root)))
+        return Peak(centre, last.root, log_volume, last.value)
 
     def depth(self, task: Task) -> Array:
         """Return how far below its peak the log integrand no longer matters."""
         return pick(task.settings.verify, _MARGIN - jnp.log(task.tol), 1.0)
 
-    def find_extent(self, task: Task, wanted: Any, tolerance: Any = PLACED) -> ModesAndExtent:
+    def find_extent(self, task: Task, reach: Flag, tolerance: Scalar = NEAR_MODE) -> ModesAndExtent:
+        """Return the modes and, if it is wanted or they are to be verified, the `reach`."""
         start = jnp.full((self.dim, self.size), START) if task.start is None else task.start
-        return find_extent(
-            task,
-            lambda x: self.ascend(task, x, tolerance),
-            start,
-            self.depth(task),
-            wanted,
-            not self.concave and task.settings.verify,
-        )
+        thorough = not self.concave and task.settings.verify
+        find_peak = partial(self._find_peak, task, tolerance=tolerance)
+        return find_extent(task, find_peak, start, self.depth(task), reach, thorough)
 
     def mode(self, task: Task, peaked: Integrable) -> Array:
-        tolerance = 1e-7 if task.innermost else 1e-4
-        unproved = replace(self, concave=False)
+        tolerance = _AT_MODE if task.innermost else _AT_OUTER_MODE
+        unproved = replace(self, concave=False)  # the proof was of the integrand, not of `peaked`
         return unproved.find_extent(replace(task, integrand=peaked), False, tolerance).peak.centre

@@ -17,6 +17,8 @@ from remarg.ir.pytree import record
 
 LogDensity = Callable[[Array], Array]
 
+_STEP = 1e-2  # sds; an inner integral's error would swamp a shorter difference
+
 
 @record
 class Curvature:
@@ -45,14 +47,14 @@ def _slope(f: LogDensity) -> Callable[[Array], tuple[Array, Array]]:
     return slope
 
 
-def _fit(hessian: Array) -> Curvature:
+def _matched(hessian: Array) -> Curvature:
     return Curvature(*unrolled.inverse_root(-hessian))
 
 
 def exact(
     f: LogDensity, x: Array, reverse_only: bool, frozen: bool = False
 ) -> tuple[Array, Array, Curvature]:
-    """Differentiate twice."""
+    """Return the value, the gradient and the curvature. `frozen` ones are not differentiated."""
 
     def derivatives(x: Array) -> tuple[Array, Array, Array]:
         column: Callable[[Array], Any]
@@ -67,13 +69,13 @@ def exact(
         return value, gradient, lax.map(jax.checkpoint(column), directions)
 
     value, gradient, hessian = (early_kernel if frozen else kernel)(derivatives)(x)
-    return value, gradient, _fit(hessian)
+    return value, gradient, _matched(hessian)
 
 
 def differenced(f: LogDensity, x: Array, width: Array) -> tuple[Array, Array, Curvature]:
     """Difference the gradient over a small part of `width`, for a density that has only one."""
-    steps = 1e-2 * jnp.minimum(width, 1 + jnp.abs(x))
+    steps = _STEP * jnp.minimum(width, 1 + jnp.abs(x))
     moves = jnp.eye(len(x) + 1, len(x), -1)[..., None] * steps
     gradients, values = lax.map(_slope(f), x + moves)
     hessian = (gradients[1:] - gradients[0]) / steps[:, None]
-    return values[0], gradients[0], _fit((hessian + jnp.swapaxes(hessian, 0, 1)) / 2)
+    return values[0], gradients[0], _matched((hessian + jnp.swapaxes(hessian, 0, 1)) / 2)

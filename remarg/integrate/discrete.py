@@ -1,4 +1,8 @@
-"""Sums over integer codes: all of a finite set, or counts until their tail is spent."""
+"""The integrators for discrete effects: sums over integer codes.
+
+`Finite` enumerates every state, and is exact. `Count` sums over the whole numbers from 0 until the
+tail no longer matters.
+"""
 
 from dataclasses import replace
 from math import prod
@@ -16,6 +20,7 @@ from remarg.integrate.rule import candidates
 from remarg.ir.pytree import record, static
 
 FIRST_COUNTS = 32  # the range with which the sum over an unbounded count starts
+_TAIL = 30  # times the mass of a falling last quarter: a generous bound on all that lies beyond
 _PROBES = 24  # from half that range to the budget, so each is under 1.5 times the one before
 
 
@@ -43,6 +48,7 @@ class Box:
         return digits(k, self.sizes)[:, None], jnp.ones(())
 
     def statistics(self, k: Array) -> Array:
+        """Mark the third and the last quarter of each range."""
         quarter = 4 * digits(k, self.sizes) // self.sizes
         return jnp.concatenate([quarter == 2, quarter == 3]).astype(float)
 
@@ -73,7 +79,7 @@ class Finite(GridIntegrator):
 
 @record
 class Count(Finite):
-    """Sums unbounded counts, doubling each range until its last quarter is falling and spent.
+    """Sums unbounded counts, doubling each range until its last quarter is falling and negligible.
 
     A range must also pass every far probe at which the integrand rises again, as it does towards
     the second mode of a mixture.
@@ -107,10 +113,10 @@ class Count(Finite):
             grid = Box(state[1])
             result = sum_nodes(task, grid, keep=True)
             third, last = result.statistics.reshape(2, self.dim, self.size)
-            tail = jnp.where((last <= third) & (result.value > -jnp.inf), 30 * last, jnp.inf)
-            spent = jnp.all((tail <= task.tol / self.dim) | result.broken)
+            tail = jnp.where((last <= third) & (result.value > -jnp.inf), _TAIL * last, jnp.inf)
+            negligible = jnp.all((tail <= task.tol / self.dim) | result.broken)
             needed = lax.cond(
-                spent, lambda: self._needed(task, result, grid.sizes), lambda: 0 * result.kept
+                negligible, lambda: self._needed(task, result, grid.sizes), lambda: 0 * result.kept
             )
             tail = jnp.where(needed > 0, jnp.inf, tail)
             short = jnp.any((tail > task.tol / self.dim) & ~result.broken, axis=1)

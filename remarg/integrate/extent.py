@@ -1,17 +1,22 @@
-"""Where each unit's integrand lives: its main mode, its extent, and any other modes."""
+"""Where each unit's integrand lies: its main mode, its reach, and any other modes.
+
+The search for a mode alternates with probes along lines through it. Where the probes show that the
+log integrand is not concave, the search starts again from there.
+"""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from remarg.backend import unrolled
 from remarg.integrate import probes
-from remarg.integrate.integrator import Task
-from remarg.integrate.probes import Lead, Peak, better
+from remarg.integrate.integrator import Flag, Task
+from remarg.integrate.probes import Peak, Restart, where_by_unit
 
-_MOST_CLIMBS = 8
+_MOST_SEARCHES = 8
+_WIDTH = 7  # sds of a second mode, beyond which it has no mass that matters
 
 
 class ModesAndExtent(NamedTuple):
@@ -21,19 +26,19 @@ class ModesAndExtent(NamedTuple):
     ----------
     reach
         In sds, with shape (side, coordinate, unit), the negative side first.
-    far, narrow
-        The distance to the farthest other peak that matters, or 0, and the least width of one.
+    farthest, narrowest
+        The distance to the farthest other mode that matters, or 0, and the least width of one.
     """
 
     peak: Peak
     reach: Array
-    far: Array
-    narrow: Array
+    farthest: Array
+    narrowest: Array
 
 
-def _scout(
-    task: Task, peak: Peak, depth: Array, wanted: Any, thorough: Any, ceiling: Array
-) -> tuple[Array, Lead]:
+def _probe_lines(
+    task: Task, peak: Peak, depth: Array, wanted: Flag, thorough: Flag, ceiling: Array
+) -> tuple[Array, Restart]:
     """Follow each axis of the peak, and then the line through the prior's centre."""
     q, n = peak.centre.shape
     rays = jnp.swapaxes(peak.root, 0, 1)
@@ -41,25 +46,25 @@ def _scout(
         sds = unrolled.total((peak.centre / unrolled.diagonal(peak.root)) ** 2)
         rays = jnp.concatenate([rays, (peak.centre * lax.rsqrt(sds + 1e-300))[None]])
 
-    def follow(i: Array, state: tuple[Array, Lead]) -> tuple[Array, Lead]:
-        reach, lead = probes.follow(task, peak, rays[i], depth, thorough, state[1])
-        return state[0].at[i].set(reach), lead
+    def follow(i: Array, state: tuple[Array, Restart]) -> tuple[Array, Restart]:
+        reach, restart = probes.follow(task, peak, rays[i], depth, thorough, state[1])
+        return state[0].at[i].set(reach), restart
 
     count = jnp.where(thorough, len(rays), jnp.where(wanted, q, 0))
-    empty = (jnp.ones((len(rays), 2, n)), Lead(jnp.full(n, -jnp.inf), peak.centre, ceiling))
-    reach, lead = lax.fori_loop(0, count, follow, empty)
-    return jnp.swapaxes(reach[:q], 0, 1), lead
+    empty = (jnp.ones((len(rays), 2, n)), Restart(jnp.full(n, -jnp.inf), peak.centre, ceiling))
+    reach, restart = lax.fori_loop(0, count, follow, empty)
+    return jnp.swapaxes(reach[:q], 0, 1), restart
 
 
 def find_extent(
     task: Task,
-    ascend: Callable[[Array], Peak],
+    find_peak: Callable[[Array], Peak],
     start: Array,
     depth: Array,
-    wanted: Any,
-    thorough: Any,
+    wanted: Flag,
+    thorough: Flag,
 ) -> ModesAndExtent:
-    """Climb, scout, and if `thorough` climb again from wherever the integrand is not concave.
+    """Find the main mode and its reach. If `thorough`, look for other modes too.
 
     Parameters
     ----------
@@ -71,36 +76,40 @@ def find_extent(
     q, n = start.shape
     zeros, reach = jnp.zeros(n), jnp.ones((2, q, n))
     if thorough is False:
-        peak = ascend(start)
+        peak = find_peak(start)
         if wanted is not False:
-            reach = _scout(task, peak, depth, wanted, False, zeros)[0]
+            reach = _probe_lines(task, peak, depth, wanted, False, zeros)[0]
         return ModesAndExtent(peak, reach, zeros, zeros + 1)
 
-    def again(state: tuple[Array, ModesAndExtent, Lead]) -> tuple[Array, ModesAndExtent, Lead]:
-        rounds, (old, _, far, narrow), lead = state
-        new = ascend(lead.x)
+    def again(
+        state: tuple[Array, ModesAndExtent, Restart],
+    ) -> tuple[Array, ModesAndExtent, Restart]:
+        rounds, (old, _, farthest, narrowest), restart = state
+        new = find_peak(restart.x)
         gap = jnp.abs(new.centre - old.centre)
         apart = unrolled.largest(gap / unrolled.diagonal(old.root)) > 1
-        distinct = apart & jnp.isfinite(old.height + new.height) & (lead.score > -jnp.inf)
+        distinct = apart & jnp.isfinite(old.height + new.height) & (restart.score > -jnp.inf)
         swap = (old.height == -jnp.inf) | (distinct & (new.mass > old.mass))
-        main, other = better(swap, new, old), better(swap, old, new)
+        main, other = where_by_unit(swap, new, old), where_by_unit(swap, old, new)
         matters = distinct & (other.mass > main.mass - depth)
         widths, distance = unrolled.diagonal(other.root), unrolled.largest(gap)
-        far = jnp.where(swap & (far > 0), far + distance, far)
-        far = jnp.where(matters, jnp.maximum(far, distance + 7 * unrolled.largest(widths)), far)
-        narrow = jnp.where(
-            matters, jnp.minimum(narrow, unrolled.over_first(jnp.minimum, widths)), narrow
-        )
-        ceiling = jnp.where(swap, jnp.inf, lead.score)
-        reach, lead = _scout(task, main, depth, wanted, thorough, ceiling)
-        return rounds + 1, ModesAndExtent(main, reach, far, narrow), lead
+        # If the main mode changes, the others may be that much farther from it.
+        farthest = jnp.where(swap & (farthest > 0), farthest + distance, farthest)
+        extent = distance + _WIDTH * unrolled.largest(widths)
+        farthest = jnp.where(matters, jnp.maximum(farthest, extent), farthest)
+        narrowest = jnp.where(matters, jnp.minimum(narrowest, widths.min(axis=0)), narrowest)
+        ceiling = jnp.where(swap, jnp.inf, restart.score)
+        reach, restart = _probe_lines(task, main, depth, wanted, thorough, ceiling)
+        return rounds + 1, ModesAndExtent(main, reach, farthest, narrowest), restart
 
-    def unfinished(state: tuple[Array, ModesAndExtent, Lead]) -> Array:
-        rounds, _, lead = state
-        return (rounds == 0) | (thorough & (rounds < _MOST_CLIMBS) & jnp.any(lead.score > -jnp.inf))
+    def unfinished(state: tuple[Array, ModesAndExtent, Restart]) -> Array:
+        rounds, _, restart = state
+        return (rounds == 0) | (
+            thorough & (rounds < _MOST_SEARCHES) & jnp.any(restart.score > -jnp.inf)
+        )
 
     nowhere = Peak(start, jnp.ones((q, q, n)), zeros, zeros - jnp.inf)
     blank = ModesAndExtent(nowhere, reach, zeros, zeros + jnp.inf)
     return lax.while_loop(
-        unfinished, again, (jnp.zeros((), int), blank, Lead(zeros, start, zeros))
+        unfinished, again, (jnp.zeros((), int), blank, Restart(zeros, start, zeros))
     )[1]

@@ -1,4 +1,9 @@
-"""The gradient of a log sum over nodes: by Fisher's identity, and through their placement."""
+"""The gradient of a log sum over nodes: by Fisher's identity, and through their placement.
+
+With h the integrand, ∇ log Σ w h = Σ p ∇ log h, where p is each node's share of the sum. So the
+derivative needs one more pass over the nodes, and none of the search that placed them.
+`with_gradient` attaches it to a value that was computed with no derivative.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -35,12 +40,13 @@ def with_gradient(task: Task, grid: Any, value: Array, anchor: Any, last: Block)
     return value
 
 
-def _wanted(tree: Any) -> list[Any]:
+def _perturbed(tree: Any) -> list[Any]:
     """Tell which leaves need a derivative. That must stay static, so it is a tree's structure."""
     return [() if leaf.perturbed else None for leaf in jax.tree.leaves(tree)]
 
 
 def _live(tree: Any, wanted: list[Any]) -> Leaves:
+    """Return by position the real leaves that need a derivative."""
     leaves = enumerate(jax.tree.leaves(tree))
     real = {i: a for i, a in leaves if jnp.issubdtype(jnp.result_type(a), jnp.floating)}
     return {i: leaf for i, leaf in real.items() if wanted[i] is not None}
@@ -56,7 +62,7 @@ def _with(tree: Any, live: Leaves, keep: bool = True) -> Any:
 
 def _remember(*arguments: Any) -> tuple[Array, Any]:
     task, grid, value, anchor, last = jax.tree.map(lambda leaf: leaf.value, arguments)
-    return value, (task, grid, value, anchor, last, _wanted(arguments[:2]))
+    return value, (task, grid, value, anchor, last, _perturbed(arguments[:2]))
 
 
 def _weigh(block: Block, anchor: Array, cotangent: Array) -> tuple[Array, Array]:
@@ -74,11 +80,12 @@ def _pull_back(remembered: Any, cotangent: Any) -> tuple[Any, ...]:
     live = _live((task, grid), wanted)
     if isinstance(cotangent, SymbolicZero) or not live:
         return None, None, None, None, None
-    whole, moving = grid.count <= len(last.points), max(live) >= len(jax.tree.leaves(task))
+    one_block, grid_varies = grid.count <= len(last.points), max(live) >= len(jax.tree.leaves(task))
 
     def height(live: Leaves, x: Array, number: Array) -> Array:
         now, nodes = _with((task, grid), live)
-        if moving:
+        if grid_varies:
+            # The point keeps its value, and takes the derivative of the node's placement.
             node = nodes.node(number)[0]
             x = x + (node - lax.stop_gradient(node))
         return now.log_density(x)
@@ -97,7 +104,7 @@ def _pull_back(remembered: Any, cotangent: Any) -> tuple[Any, ...]:
             heights = passes.evaluate(task, points, count)[0]
             return weigh(Block(points, weights * jnp.exp(heights - value)), anchor, cotangent)
 
-        tables = (*(kept() if whole is True else lax.cond(whole, kept, again)), numbers)
+        tables = (*(kept() if one_block is True else lax.cond(one_block, kept, again)), numbers)
         return passes.add_up(task, slope, tables, count, total)
 
     count = jnp.where(jnp.any(cotangent != 0), grid.count, 0).astype(int)
@@ -119,7 +126,7 @@ def placed_by(place: Callable[[Task, Array], Placement], task: Task, found: Plac
 
 def _remember_placement(_: Any, *arguments: Any) -> tuple[Placement, Any]:
     task, found = jax.tree.map(lambda leaf: leaf.value, arguments)
-    return found, (task, found, _wanted(arguments[0]))
+    return found, (task, found, _perturbed(arguments[0]))
 
 
 def _pull_back_placement(place: Any, remembered: Any, cotangents: Any) -> tuple[Any, None]:

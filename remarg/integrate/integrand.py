@@ -1,6 +1,9 @@
-"""A traced model as a function of the integrator's points."""
+"""A table's program as a function of the integrators' points.
 
-from collections.abc import Mapping
+`Plan` builds these records. `Slot`s read the effects' coordinates out of the points, a compiled
+function computes the terms from them, and `Contribution`s add the terms up by unit.
+"""
+
 from dataclasses import replace
 from typing import Any
 
@@ -10,12 +13,13 @@ from jax import Array
 
 from remarg.backend import unrolled
 from remarg.frontend.sites import Key
-from remarg.integrate.integrator import Integrator
+from remarg.integrate.integrator import Integrator, Point
 from remarg.ir.pytree import record, static
+from remarg.ir.types import Values
 from remarg.proof.units import Units
 from remarg.terms.summation import Summation
 
-Points = tuple[Any, ...]
+Points = tuple[Point, ...]
 
 
 @record
@@ -36,7 +40,7 @@ class Slot:
     rows: tuple[int, int] = static()
     shape: tuple[int, ...] = static()
     units: Units = static()
-    index: Any
+    index: np.ndarray | None
 
     def read(self, points: Points) -> Array:
         x = points[self.depth] if self.factor is None else points[self.depth][self.factor]
@@ -55,7 +59,7 @@ class Placed:
     function: Any
     slots: tuple[Slot, ...]
 
-    def given(self, params: Mapping[str, Any]) -> "Placed":
+    def given(self, params: Values) -> "Placed":
         """Do all the work that does not depend on the points."""
         return replace(self, function=self.function.given(params))
 
@@ -65,13 +69,13 @@ class Placed:
 
 
 @record
-class Share:
+class Contribution:
     """The elements of one term that an integrator adds up, with their units in each factor."""
 
     term: int = static()
     depth: int = static()
     summation: Summation
-    owners: tuple[Any, ...] = ()
+    owners: tuple[np.ndarray | None, ...] = ()
 
     @property
     def key(self) -> tuple[int, int]:
@@ -79,19 +83,19 @@ class Share:
 
 
 @record
-class Filler:
+class AbsentCoordinates:
     """Coordinates that some units lack, given a density of their own that integrates to one."""
 
     depth: int = static()
     factor: int | None = static()
-    absent: Any
+    where: np.ndarray
     summation: Summation
 
     def __call__(self, points: Points) -> Array:
         x = points[self.depth] if self.factor is None else points[self.depth][self.factor]
         if jnp.issubdtype(x.dtype, jnp.integer):
-            return unrolled.total(jnp.where(self.absent & (x != 0), -jnp.inf, 0.0))
-        return unrolled.total(jnp.where(self.absent, -0.5 * (x * x + np.log(2 * np.pi)), 0))
+            return unrolled.total(jnp.where(self.where & (x != 0), -jnp.inf, 0.0))
+        return unrolled.total(jnp.where(self.where, -0.5 * (x * x + np.log(2 * np.pi)), 0))
 
 
 @record
@@ -100,38 +104,40 @@ class Integrand:
 
     placed: Placed
     integrators: tuple[Integrator, ...]
-    shares: tuple[Share, ...]
-    fillers: tuple[Filler, ...]
+    contributions: tuple[Contribution, ...]
+    absent: tuple[AbsentCoordinates, ...]
 
-    def given(self, params: Mapping[str, Any]) -> "Integrand":
+    def given(self, params: Values) -> "Integrand":
         return replace(self, placed=self.placed.given(params))
 
     @property
     def bulk(self) -> float:
         return self.placed.function.bulk
 
-    def _current(self, points: Points) -> tuple[list[Share], dict[Any, Array], list[Filler]]:
-        shares = [share for share in self.shares if share.depth == len(points) - 1]
-        fillers = [filler for filler in self.fillers if filler.depth == len(points) - 1]
-        return shares, self.placed(points, [share.key for share in shares]), fillers
+    def _current(
+        self, points: Points
+    ) -> tuple[list[Contribution], dict[Any, Array], list[AbsentCoordinates]]:
+        contributions = [each for each in self.contributions if each.depth == len(points) - 1]
+        absent = [each for each in self.absent if each.depth == len(points) - 1]
+        return contributions, self.placed(points, [each.key for each in contributions]), absent
 
     def log_density(self, points: Points) -> Array:
-        shares, values, fillers = self._current(points)
-        parts = [share.summation(values[share.key]) for share in shares]
-        parts += [filler.summation(filler(points)) for filler in fillers]
+        contributions, values, absent = self._current(points)
+        parts = [each.summation(values[each.key]) for each in contributions]
+        parts += [each.summation(each(points)) for each in absent]
         return (
             sum(parts[1:], parts[0]) if parts else jnp.zeros(self.integrators[len(points) - 1].size)
         )
 
     def terms(self, points: Points) -> list[tuple[Array, tuple[Any, ...]]]:
-        shares, values, fillers = self._current(points)
-        terms = [
-            (share.summation.kept(values[share.key]).ravel(), share.owners) for share in shares
+        contributions, values, absent = self._current(points)
+        terms: list[tuple[Array, tuple[Any, ...]]] = [
+            (each.summation.kept(values[each.key]).ravel(), each.owners) for each in contributions
         ]
-        for filler in fillers:
-            units = jnp.arange(filler.absent.shape[1])
-            owners = tuple(units if f == filler.factor else None for f in range(len(points[-1])))
-            terms.append((filler(points), owners))
+        for each in absent:
+            units = jnp.arange(each.where.shape[1])
+            owners = tuple(units if f == each.factor else None for f in range(len(points[-1])))
+            terms.append((each(points), owners))
         return terms
 
 
@@ -142,7 +148,7 @@ class Readout:
     placed: Placed
     units: tuple[dict[Any, Any], ...]
 
-    def given(self, params: Mapping[str, Any]) -> "Readout":
+    def given(self, params: Values) -> "Readout":
         return replace(self, placed=self.placed.given(params))
 
     def __call__(self, points: Points) -> dict[Any, Array]:

@@ -7,7 +7,7 @@ shape (coordinate, unit).
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +17,18 @@ from jax import Array
 from remarg.backend.hybrid_jit import kernel
 from remarg.integrate.rule import Rule, Settings, Use
 from remarg.ir.pytree import record, static
+from remarg.ir.types import Scalar, Values
+
+# A bool if it is fixed in the compiled code, and an array if it is an argument of it.
+Flag: TypeAlias = bool | Array
+# A point of one integrator: an array, or for a joint one a tuple with an array for each factor.
+Point: TypeAlias = Any
+
+DEFAULT_TOL = 1e-6  # on each subject's log likelihood
+_ROUNDING = 1e-14  # relative; about 50 roundings in float64
 
 
-def pick(flag: Any, yes: Any, no: Any) -> Any:
+def pick(flag: Flag, yes: Any, no: Any) -> Any:
     """Choose like `where`, but leave no trace of the other branch if the flag is fixed."""
     return (yes if flag else no) if isinstance(flag, bool) else jnp.where(flag, yes, no)
 
@@ -29,7 +38,7 @@ class Integral(NamedTuple):
 
     value: Array
     error: Array
-    centre: Any = None
+    centre: Point = None
 
 
 class Integrable(Protocol):
@@ -42,19 +51,21 @@ class Integrable(Protocol):
     def bulk(self) -> float:
         """The size of its largest array, or inf if it gains nothing from several points at once."""
 
-    def given(self, params: Any) -> "Integrable":
+    def given(self, params: Values) -> "Integrable":
         """Do all the work that depends on the parameters and not on the points."""
 
-    def log_density(self, points: tuple[Any, ...]) -> Array:
+    def log_density(self, points: tuple[Point, ...]) -> Array:
         """Sum by unit the terms of the last integrator that has a point."""
 
-    def terms(self, points: tuple[Any, ...]) -> list[tuple[Array, tuple[Array | None, ...]]]:
+    def terms(self, points: tuple[Point, ...]) -> list[tuple[Array, tuple[Array | None, ...]]]:
         """Return the terms of a joint integrator, flat, each with its owners in every factor."""
 
 
 @record
 class Integrator:
-    """Coordinates that are integrated together.
+    """A method of integration, for some coordinates of each of its units.
+
+    A new method is a subclass that `plan.py` chooses. Nothing else needs to know of it.
 
     Attributes
     ----------
@@ -72,12 +83,12 @@ class Integrator:
     dim: int = static()
     budget: int = static()
     parent: Array | None
-    share: Any
+    share: Scalar
 
     @property
     def default_tol(self) -> float:
         """The tolerance if the user gives none."""
-        return 1e-6
+        return DEFAULT_TOL
 
     @property
     def cost(self) -> int:
@@ -107,7 +118,7 @@ class Integrator:
         """Return verified settings that are finer and wider at each level, from 0."""
         return None
 
-    def start(self) -> Any:
+    def start(self) -> Point:
         """Return a cold start, or None if it takes none. A warm one is `Integral.centre`."""
         return None
 
@@ -131,11 +142,11 @@ class Integrator:
         """Return the random numbers for some draws, which are on the first axis."""
         raise NotImplementedError
 
-    def draw(self, task: "Task", noise: Any) -> tuple[Array, Any]:
+    def draw(self, task: "Task", noise: Any) -> tuple[Array, Point]:
         """Return the log integral, and one point drawn from the normalised integrand."""
         raise NotImplementedError
 
-    def mode(self, task: "Task", peaked: Integrable) -> Any:
+    def mode(self, task: "Task", peaked: Integrable) -> Point:
         """Return the likeliest state, or the point where `peaked` is highest."""
         raise NotImplementedError
 
@@ -156,8 +167,8 @@ class Task:
 
     integrand: Integrable
     rule: Rule
-    points: tuple[Any, ...] = ()
-    start: Any = None
+    points: tuple[Point, ...] = ()
+    start: Point = None
     spare: int = static(default=0)
 
     @property
@@ -173,7 +184,7 @@ class Task:
         return len(self.points) + 1 == len(self.integrand.integrators)
 
     @property
-    def tol(self) -> Array:
+    def tol(self) -> Scalar:
         return self.rule.tol * self.integrator.share
 
     @property
@@ -181,15 +192,15 @@ class Task:
         """The length of the integrand's largest array, or of a point if that is not known."""
         return self.integrand.bulk if self.integrand.bulk < np.inf else self.integrator.size
 
-    def given_up(self, hard: Array) -> Any:
+    def given_up(self, hard: Array) -> Array:
         """Return the hard units if they are few enough to be left out, and otherwise none."""
-        return hard & (jnp.sum(hard) <= self.spare) if self.spare else np.False_
+        return hard & (jnp.sum(hard) <= self.spare) if self.spare else jnp.array(False)
 
     def heavy(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Mark a function of the integrand for compiling, unless it holds whole integrals."""
         return kernel(function) if self.innermost else function
 
-    def below(self, x: Any) -> "Task":
+    def below(self, x: Point) -> "Task":
         return replace(self, points=(*self.points, x), start=None, spare=0)
 
     def lift(self, values: Array) -> Array:
@@ -199,25 +210,25 @@ class Task:
             values if parent is None else jax.ops.segment_sum(values, parent, self.integrator.size)
         )
 
-    def __call__(self, x: Any) -> Integral:
+    def __call__(self, x: Point) -> Integral:
         own = self.integrand.log_density((*self.points, x))
         if self.innermost:
             return Integral(own, jnp.zeros(()))
         inner = self.below(x).integrate()
         return Integral(own + self.lift(inner.value), self.lift(inner.error))
 
-    def log_density(self, x: Any) -> Array:
+    def log_density(self, x: Point) -> Array:
         return self(x).value
 
     def integrate(self) -> Integral:
         return self.integrator.integrate(self)
 
-    def draw(self, noise: Sequence[Any]) -> tuple[Array, tuple[Any, ...]]:
+    def draw(self, noise: Sequence[Any]) -> tuple[Array, tuple[Point, ...]]:
         """Return the log integral, and a draw of this integrator and of all below it."""
         value, x = self.integrator.draw(self, noise[0])
         return value, (x,) if self.innermost else (x, *self.below(x).draw(noise[1:])[1])
 
-    def mode(self, peaked: Integrable) -> tuple[Any, ...]:
+    def mode(self, peaked: Integrable) -> tuple[Point, ...]:
         """Return the mode of each integrator in turn, given the modes of those before it."""
         x = self.integrator.mode(self, peaked)
         return (x,) if self.innermost else (x, *self.below(x).mode(peaked))
@@ -225,4 +236,4 @@ class Task:
 
 def rounding(value: Array) -> Array:
     """Return the error that float64 alone leaves in a log density of this size."""
-    return 1e-14 * jnp.abs(jnp.where(jnp.isfinite(value), value, 0))
+    return _ROUNDING * jnp.abs(jnp.where(jnp.isfinite(value), value, 0))

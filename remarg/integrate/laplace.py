@@ -1,7 +1,8 @@
-"""Rules that are differentiated together with their placement.
+"""The integrator whose rule is differentiated together with its placement.
 
 Laplace's method is exact for a Gaussian integrand, and on request an approximation to any other,
-as is Gauss-Hermite with a fixed number of nodes.
+as is Gauss-Hermite with a fixed number of nodes. It is the only integrator that can take several
+grouping factors together, through the bordered Hessian of `bordered.py`.
 """
 
 from dataclasses import replace
@@ -17,14 +18,18 @@ from remarg.backend import unrolled
 from remarg.backend.hybrid_jit import kernel
 from remarg.integrate import bordered, curvature
 from remarg.integrate.blocks import Block
-from remarg.integrate.bordered import Design
+from remarg.integrate.bordered import Bordered, Design
+from remarg.integrate.curvature import Curvature
 from remarg.integrate.fisher import Placement, placed_by, with_gradient
-from remarg.integrate.integrator import Integrable, Integral, Integrator, Task
-from remarg.integrate.mode_search import START, Local, find_modes
+from remarg.integrate.integrator import Integrable, Integral, Integrator, Point, Task
+from remarg.integrate.mode_search import START, NewtonStep, find_modes
 from remarg.integrate.node_sums import Quantities, sum_nodes
 from remarg.integrate.product import Product, hermite_table
 from remarg.ir.pytree import record, static
 
+# Squared distances from the mode, in sds. Laplace's value moves with the point to first order.
+_LAPLACE_TOLERANCE, _HERMITE_TOLERANCE = 1e-9, 1e-7
+_NORMAL_BITS = 12  # 4,096 Sobol points match a normal law to about a part in a thousand
 _HALF_LOG_TAU = 0.5 * np.log(2 * np.pi)
 
 
@@ -38,7 +43,7 @@ def normal_points(dim: int, linear: bool) -> np.ndarray:
         return np.sqrt(dim) * np.eye(dim)
     from scipy.stats import qmc  # slow to import, and few models need it
 
-    count = 1 << max(12, (2 * dim).bit_length())
+    count = 1 << max(_NORMAL_BITS, (2 * dim).bit_length())
     points = qmc.MultivariateNormalQMC(np.zeros(dim), rng=0).random(count)
     return np.linalg.solve(np.linalg.cholesky(points.T @ points / count), points.T).T
 
@@ -63,7 +68,7 @@ class _Simplex:
         return self.centre + unrolled.times(self.root, corners[k][:, None]), weight
 
 
-def _checked(value: Array, mode: Any, found: Array) -> Integral:
+def _checked(value: Array, mode: Point, found: Array) -> Integral:
     error = jnp.where(found | (value == -jnp.inf), 0, jnp.inf)
     return Integral(value, error, lax.stop_gradient(mode))
 
@@ -74,29 +79,29 @@ class Joint(Integrator):
 
     Attributes
     ----------
-    gaussian
-        Whether the log integrand is proved to be quadratic.
+    quadratic
+        Whether the log integrand is proved to be so, which makes the method exact.
     order
         The nodes of the Gauss-Hermite rule along each coordinate; one is Laplace's method.
     points
         From `normal_points`, if means are wanted.
     """
 
-    gaussian: bool = static()
+    quadratic: bool = static()
     reverse_only: bool = static()
     order: int = static(default=1)
     design: Design | None = None
-    points: Any = None
+    points: np.ndarray | None = None
 
-    def _examine(self, task: Task, x: Any) -> tuple[Array, Any, Any]:
+    def _examine(self, task: Task, x: Point) -> tuple[Array, Any, Any]:
         if self.design is None:
             return curvature.exact(task.log_density, x, self.reverse_only)
         terms = lambda point: task.integrand.terms((*task.points, point))  # noqa: E731
         design = self.design
         return task.heavy(lambda x: (task.log_density(x), *bordered.examine(design, terms, x)))(x)
 
-    def _newton(self, shape: Any, gradient: Any) -> Any:
-        return (shape.newton if self.design is None else kernel(shape.newton))(gradient)
+    def _newton(self, gaussian: Curvature | Bordered, gradient: Point) -> Any:
+        return (gaussian.newton if self.design is None else kernel(gaussian.newton))(gradient)
 
     def _filled(self, value: float, xp: Any = jnp) -> Any:
         if self.design is None:
@@ -105,13 +110,13 @@ class Joint(Integrator):
         return tuple(xp.full((dim, len(subject)), value) for dim, subject in factors)
 
     def start(self) -> Any:
-        return None if self.gaussian else self._filled(START, np)
+        return None if self.quadratic else self._filled(START, np)
 
     def nodes(self, task: Task) -> Product | None:
         if self.design is not None:
             return None
-        mode, shape, _ = self._place(task)
-        return Product(mode, shape.root, self.order, hermite_table(self.order))
+        mode, gaussian, _ = self._place(task)
+        return Product(mode, gaussian.root, self.order, hermite_table(self.order))
 
     def _spread(self, per_subject: Array) -> Any:
         design = self.design
@@ -119,25 +124,29 @@ class Joint(Integrator):
 
     def _place(self, task: Task) -> tuple[Any, Any, Array]:
         """Return the mode and the curvature there, both differentiable, and if they were found."""
-        if self.gaussian:
-            _, gradient, shape = self._examine(task, self._filled(0.0))
+        if self.quadratic:
+            _, gradient, gaussian = self._examine(task, self._filled(0.0))
             # The value is stationary at the mode and the curvature is the same everywhere.
-            return self._newton(*lax.stop_gradient((shape, gradient)))[0], shape, shape.definite
-        near, found = self._approach(lax.stop_gradient(task))
-        return *self._settle(task, near), found
+            return (
+                self._newton(*lax.stop_gradient((gaussian, gradient)))[0],
+                gaussian,
+                gaussian.definite,
+            )
+        near, found = self._search(lax.stop_gradient(task))
+        return *self._last_step(task, near), found
 
-    def _approach(self, task: Task) -> tuple[Any, Array]:
-        def look(x: Any, _: None) -> Local:
-            value, gradient, shape = self._examine(task, x)
-            step, decrement, length = self._newton(shape, gradient)
-            return Local(value, step, decrement, length, shape.definite)
+    def _search(self, task: Task) -> tuple[Any, Array]:
+        def examine(x: Point, _: None) -> NewtonStep:
+            value, gradient, gaussian = self._examine(task, x)
+            step, decrement, length = self._newton(gaussian, gradient)
+            return NewtonStep(value, step, decrement, length, gaussian.definite)
 
         start = self._filled(START) if task.start is None else task.start
-        tolerance = 1e-9 if self.order == 1 else 1e-7
-        near, _, found = find_modes(look, start, self.size, tolerance, spread=self._spread)
+        tolerance = _LAPLACE_TOLERANCE if self.order == 1 else _HERMITE_TOLERANCE
+        near, _, found = find_modes(examine, start, self.size, tolerance, spread=self._spread)
         return near, found
 
-    def _settle(self, task: Task, near: Any) -> tuple[Any, Any]:
+    def _last_step(self, task: Task, near: Point) -> tuple[Any, Any]:
         """Take one more Newton step, which has the derivative of the exact mode."""
         gradient = task.heavy(jax.grad(lambda x: task.log_density(x).sum()))(near)
         step = self._newton(self._examine(lax.stop_gradient(task), near)[2], gradient)[0]
@@ -146,40 +155,44 @@ class Joint(Integrator):
 
     def _hermite(self, task: Task) -> Integral:
         frozen = lax.stop_gradient(task)
-        mode, found = self._approach(frozen)
-        shape = self._examine(frozen, mode)[2]
-        grid = Product(mode, shape.root, self.order, hermite_table(self.order))
+        mode, found = self._search(frozen)
+        gaussian = self._examine(frozen, mode)[2]
+        grid = Product(mode, gaussian.root, self.order, hermite_table(self.order))
         result = sum_nodes(frozen, grid)
-        centre, root, log_volume = placed_by(_placement, task, (mode, shape.root, shape.log_volume))
+        centre, root, log_volume = placed_by(
+            _placement, task, (mode, gaussian.root, gaussian.log_volume)
+        )
         grid = replace(grid, centre=centre, root=root)
         value = with_gradient(task, grid, result.value, mode, result.last)
         return _checked(value + log_volume, mode, found)
 
-    def _value(self, task: Task, mode: Any, shape: Any) -> Array:
+    def _value(self, task: Task, mode: Point, gaussian: Curvature | Bordered) -> Array:
         dim: Any = self.dim
         if self.design is not None:
             factors = enumerate(zip(self.design.dims, mode, strict=True))
             dim = sum(self.design.by_subject(jnp.full(x.shape[1], d), f) for f, (d, x) in factors)
-        return task.heavy(task.log_density)(mode) + shape.log_volume + dim * _HALF_LOG_TAU
+        return task.heavy(task.log_density)(mode) + gaussian.log_volume + dim * _HALF_LOG_TAU
 
     def integrate(self, task: Task) -> Integral:
         if self.order > 1:
             return self._hermite(task)
-        if not self.gaussian or self.design is not None:
+        if not self.quadratic or self.design is not None:
             return self._integral(task, *self._place(task))
         frozen = lax.stop_gradient(task)
-        mode, shape, found = self._place(frozen)
-        result, grid = self._integral(frozen, mode, shape, found), _Simplex(mode, shape.root)
+        mode, gaussian, found = self._place(frozen)
+        result, grid = self._integral(frozen, mode, gaussian, found), _Simplex(mode, gaussian.root)
         block = Block(*jax.vmap(grid.node)(jnp.arange(grid.count)))
         # The mode is rounded, and a residual sd near 0 magnifies that in the gradient. Letting the
         # points move with the mode takes the error out again, since the value is stationary there.
         slope = task.heavy(jax.grad(lambda x: task.log_density(x).sum()))(mode)
-        step = shape.newton(slope)[0]
+        step = gaussian.newton(slope)[0]
         grid = replace(grid, centre=mode + (step - lax.stop_gradient(step)))
         return result._replace(value=with_gradient(task, grid, result.value, mode, block))
 
-    def _integral(self, task: Task, mode: Any, shape: Any, found: Array) -> Integral:
-        return _checked(self._value(task, mode, shape), mode, found)
+    def _integral(
+        self, task: Task, mode: Point, gaussian: Curvature | Bordered, found: Array
+    ) -> Integral:
+        return _checked(self._value(task, mode, gaussian), mode, found)
 
     @property
     def normals(self) -> int:
@@ -188,16 +201,17 @@ class Joint(Integrator):
         return self.dim if design is None else design.dims[design.main] + design.unused.shape[1]
 
     def average(self, task: Task, quantities: Quantities) -> tuple[Integral, Any]:
-        mode, shape, found = self._place(task)
-        count = 2 * len(self.points)
+        mode, gaussian, found = self._place(task)
+        points = jnp.asarray(self.points)
+        count = 2 * len(points)
 
         def at(k: Array) -> Any:
-            z = jnp.asarray(self.points)[k // 2] * (1 - 2 * (k % 2))
+            z = points[k // 2] * (1 - 2 * (k % 2))
             if self.design is None:
-                step = shape.colour(z[:, None])
+                step = gaussian.colour(z[:, None])
             else:
-                q = len(shape.root)
-                step = shape.colour(
+                q = len(gaussian.root)
+                step = gaussian.colour(
                     (z[:q, None], jnp.broadcast_to(z[q:], self.design.unused.shape))
                 )
             return quantities((*task.points, jax.tree.map(jnp.add, mode, step)))
@@ -206,7 +220,7 @@ class Joint(Integrator):
             return jax.tree.map(lambda total, value: total + value / count, totals, at(k))
 
         empty = jax.tree.map(lambda o: jnp.zeros(o.shape), quantities.owners(len(task.points)))
-        return self._integral(task, mode, shape, found), lax.fori_loop(0, count, add, empty)
+        return self._integral(task, mode, gaussian, found), lax.fori_loop(0, count, add, empty)
 
     def noise(self, rng: np.random.Generator, count: int) -> Any:
         design = self.design
@@ -216,13 +230,15 @@ class Joint(Integrator):
         return tuple(rng.standard_normal((count, *shape)) for shape in (main, design.unused.shape))
 
     def draw(self, task: Task, noise: Any) -> tuple[Array, Any]:
-        mode, shape, _ = self._place(task)
-        return self._value(task, mode, shape), jax.tree.map(jnp.add, mode, shape.colour(noise))
+        mode, gaussian, _ = self._place(task)
+        return self._value(task, mode, gaussian), jax.tree.map(
+            jnp.add, mode, gaussian.colour(noise)
+        )
 
     def mode(self, task: Task, peaked: Integrable) -> Any:
         return self._place(replace(task, integrand=peaked))[0]
 
 
 def _placement(task: Task, near: Array) -> Placement:
-    mode, shape = cast(Joint, task.integrator)._settle(task, near)
-    return mode, shape.root, shape.log_volume
+    mode, gaussian = cast(Joint, task.integrator)._last_step(task, near)
+    return mode, gaussian.root, gaussian.log_volume

@@ -1,4 +1,8 @@
-"""Loops over nodes: the sum, and means under it."""
+"""Sums of an integrand over a grid's nodes, and the integrators that are built on them.
+
+`sum_nodes` takes a task and a grid, and returns each unit's log sum, one block of nodes at a time.
+A `GridIntegrator` need only choose its grid: its gradient, means and draws all follow from that.
+"""
 
 from typing import Any, NamedTuple, Protocol
 
@@ -11,11 +15,12 @@ from remarg.backend import unrolled
 from remarg.integrate import blocks, passes
 from remarg.integrate.blocks import Block, Grid
 from remarg.integrate.fisher import NEGLIGIBLE, with_gradient
-from remarg.integrate.integrator import Integral, Integrator, Task
+from remarg.integrate.integrator import Integral, Integrator, Point, Task
 from remarg.ir.pytree import record
 
-_GOLDEN = 0.6180339887498949
-_ZERO = -1e305
+_GOLDEN = 0.6180339887498949  # adding it modulo 1 keeps a reused uniform number away from the ends
+_ZERO = -1e305  # stands for the log of a true zero
+_MOST_ERROR = 1e3  # an inner error is capped, so that a node of no weight cannot spoil the sum
 
 
 class Sum(NamedTuple):
@@ -35,7 +40,7 @@ class Sum(NamedTuple):
     last: Block
 
 
-class _Tally(NamedTuple):
+class _RunningSum(NamedTuple):
     """Sums so far, in units of exp(top)."""
 
     top: Array
@@ -44,64 +49,73 @@ class _Tally(NamedTuple):
     statistics: Array
     kept: Any
     broken: Array
-    luck: Array | None
+    uniform: Array | None
 
 
-def _highest(tally: _Tally, points: Array, heights: Array) -> Array:
+def _highest(running: _RunningSum, points: Array, heights: Array) -> Array:
     """Return each unit's first highest point, unless it is no higher than the one kept."""
     numbers, best = np.arange(len(points))[:, None], unrolled.largest(heights)
     first = jnp.min(jnp.where(heights == best, numbers, len(points)), axis=0)
     found = unrolled.total(jnp.where((numbers == first)[:, None], points, 0))
-    return jnp.where(best > tally.top, found, tally.kept)
+    return jnp.where(best > running.top, found, running.kept)
 
 
-def _drawn(tally: _Tally, points: Array, weights: Array, mass: Array) -> tuple[Array, Any]:
-    """Let each node in turn replace the one kept, by its share of the mass so far."""
+def _drawn(running: _RunningSum, points: Array, weights: Array, mass: Array) -> tuple[Array, Any]:
+    """Let each node in turn replace the one kept, by its share of the mass so far (Chao, 1982)."""
 
     def offer(state: Any, node: tuple[Array, Array]) -> tuple[Any, None]:
-        (kept, luck, mass), (x, weight) = state, node
+        (kept, uniform, mass), (x, weight) = state, node
         chance = weight / (mass + weight + 1e-300)
-        keep = luck < chance
+        keep = uniform < chance
         # What is left of a uniform number after a comparison is uniform again.
-        luck = (jnp.where(keep, luck / chance, (luck - chance) / (1 - chance)) + _GOLDEN) % 1
-        return (jnp.where(keep, x, kept), luck, mass + weight), None
+        uniform = (
+            jnp.where(keep, uniform / chance, (uniform - chance) / (1 - chance)) + _GOLDEN
+        ) % 1
+        return (jnp.where(keep, x, kept), uniform, mass + weight), None
 
-    return lax.scan(offer, (tally.kept, tally.luck, mass), (points, weights))[0][:2]
+    return lax.scan(offer, (running.kept, running.uniform, mass), (points, weights))[0][:2]
 
 
 def _add(
-    tally: _Tally, points: Array, weights: Array, marks: Array, heights: Array, errors: Array | None
-) -> tuple[_Tally, Array]:
+    running: _RunningSum,
+    points: Array,
+    weights: Array,
+    statistics: Array,
+    heights: Array,
+    errors: Array | None,
+) -> tuple[_RunningSum, Array]:
     # A true zero is kept finite, so that the least height tells whether any was NaN.
     heights = jnp.where(heights < jnp.inf, jnp.where(heights < _ZERO, _ZERO, heights), -jnp.inf)
-    top = jnp.maximum(tally.top, unrolled.largest(heights))
-    shrink, weights = jnp.exp(tally.top - top), weights * jnp.exp(heights - top)
-    mass, error = tally.mass * shrink, tally.error
+    top = jnp.maximum(running.top, unrolled.largest(heights))
+    shrink, weights = jnp.exp(running.top - top), weights * jnp.exp(heights - top)
+    mass, error = running.mass * shrink, running.error
     if errors is not None:
-        error = error * shrink + unrolled.total(weights * jnp.minimum(errors, 1e3))
-    kept, luck = tally.kept, tally.luck
-    if luck is not None:
-        kept, luck = _drawn(tally, points, weights, mass)
+        error = error * shrink + unrolled.total(weights * jnp.minimum(errors, _MOST_ERROR))
+    kept, uniform = running.kept, running.uniform
+    if uniform is not None:
+        kept, uniform = _drawn(running, points, weights, mass)
     elif kept is not None:
-        kept = _highest(tally, points, heights)
-    sums = jnp.pad(marks.T, [(1, 0), (0, 0)], constant_values=1) @ weights
-    statistics = tally.statistics * shrink + sums[1:]
-    broken = tally.broken | (unrolled.over_first(jnp.minimum, heights) < _ZERO)
-    return _Tally(top, mass + sums[0], error, statistics, kept, broken, luck), weights
+        kept = _highest(running, points, heights)
+    sums = jnp.pad(statistics.T, [(1, 0), (0, 0)], constant_values=1) @ weights
+    totals = running.statistics * shrink + sums[1:]
+    broken = running.broken | (unrolled.over_first(jnp.minimum, heights) < _ZERO)
+    return _RunningSum(top, mass + sums[0], error, totals, kept, broken, uniform), weights
 
 
-def sum_nodes(task: Task, grid: Grid, keep: bool = False, lottery: Array | None = None) -> Sum:
+def sum_nodes(task: Task, grid: Grid, keep: bool = False, uniform: Array | None = None) -> Sum:
     """Sum the integrand over a grid, counting a NaN as zero.
 
     To `keep` a node is to keep the highest, or, given a uniform number per unit, to draw one.
     """
 
-    def add(numbers: Array, count: Array, state: tuple[_Tally, Block]) -> tuple[_Tally, Block]:
+    def add(
+        numbers: Array, count: Array, state: tuple[_RunningSum, Block]
+    ) -> tuple[_RunningSum, Block]:
         points, weights = blocks.place(task, grid, numbers)
         heights, errors = passes.evaluate(task, points, count)
         found = (points, weights, jax.vmap(grid.statistics)(numbers), heights, errors)
-        tally, masses = blocks.bookkeeping(task, grid, _add)(state[0], *found)
-        return tally, Block(points, masses)
+        running, masses = blocks.bookkeeping(task, grid, _add)(state[0], *found)
+        return running, Block(points, masses)
 
     first, zeros, blank = (
         jnp.zeros((), int),
@@ -110,9 +124,9 @@ def sum_nodes(task: Task, grid: Grid, keep: bool = False, lottery: Array | None 
     )
     statistics = jnp.zeros((len(grid.statistics(first)), len(zeros)))
     kept = task.integrator.for_all(grid.node(first)[0]) if keep else None
-    tally = _Tally(zeros - 1e300, zeros, zeros, statistics, kept, zeros > 0, lottery)
-    tally, last = blocks.over_blocks(grid.count, len(blank.points), add, (tally, blank))
-    top, mass, error, statistics, kept, broken, _ = tally
+    running = _RunningSum(zeros - 1e300, zeros, zeros, statistics, kept, zeros > 0, uniform)
+    running, last = blocks.over_blocks(grid.count, len(blank.points), add, (running, blank))
+    top, mass, error, statistics, kept, broken, _ = running
     scale = jnp.where(mass > 0, 1 / mass, 0)
     last = Block(last.points, last.shares * scale)
     return Sum(top + jnp.log(mass), error * scale, statistics * scale, kept, broken, last)
@@ -121,13 +135,13 @@ def sum_nodes(task: Task, grid: Grid, keep: bool = False, lottery: Array | None 
 class Quantities(Protocol):
     """Arrays that depend on the points, each element through one unit of each integrator."""
 
-    def __call__(self, points: tuple[Any, ...]) -> Any: ...
+    def __call__(self, points: tuple[Point, ...]) -> Any: ...
 
     def owners(self, depth: int) -> Any:
         """Return the unit behind each element, at one integrator, in the arrays' own structure."""
 
 
-def inner_means(task: Task, quantities: Quantities, x: Any) -> tuple[Array, Any]:
+def inner_means(task: Task, quantities: Quantities, x: Point) -> tuple[Array, Any]:
     """Return the log integrand at a point, and the quantities averaged over later integrators."""
     own = task.integrand.log_density((*task.points, x))
     if task.innermost:
@@ -138,14 +152,20 @@ def inner_means(task: Task, quantities: Quantities, x: Any) -> tuple[Array, Any]
 
 
 class Summed(NamedTuple):
-    """A grid that was chosen for a task, and its result before `log_volume` is added."""
+    """A grid that was chosen for a task, and its result before `log_volume` is added.
+
+    Attributes
+    ----------
+    anchor
+        A point at which each unit's integrand is well behaved.
+    """
 
     grid: Any
     value: Array
     error: Array
     anchor: Array
     last: Block
-    log_volume: Any = 0.0
+    log_volume: Array | float = 0.0
 
 
 @record
@@ -153,9 +173,10 @@ class GridIntegrator(Integrator):
     """An integrator that chooses a grid and sums over it."""
 
     def adapt(self, task: Task) -> Summed:
+        """Choose a grid for a task, and sum over it."""
         raise NotImplementedError
 
-    def shift(self, grid: Any, luck: Array) -> Any:
+    def shift(self, grid: Any, uniform: Array) -> Any:
         """Move a grid by uniform numbers, so that a node drawn from it has a continuous law."""
         return grid
 
@@ -189,5 +210,5 @@ class GridIntegrator(Integrator):
 
     def draw(self, task: Task, noise: Array) -> tuple[Array, Any]:
         summed = self.adapt(task)
-        drawn = sum_nodes(task, self.shift(summed.grid, noise[1:]), keep=True, lottery=noise[0])
+        drawn = sum_nodes(task, self.shift(summed.grid, noise[1:]), keep=True, uniform=noise[0])
         return drawn.value + summed.log_volume, drawn.kept

@@ -1,7 +1,8 @@
-"""Passes of the integrand over a table of nodes, with as many at once as is quickest.
+"""Passes of the integrand over an array of nodes, with as many at once as is quickest.
 
 A large integrand takes one node at a time, so that memory holds one node's rows. One that fits in
-the cache takes a vector's worth, and a tiny one takes the whole table.
+the cache takes a vector's worth, and a tiny one takes all. `evaluate` returns the heights at the
+nodes, and `add_up` sums any function of them, such as a gradient.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,7 +19,7 @@ from remarg.integrate.integrator import Task
 
 LANES = 8  # the float64s in the widest vector
 _CACHED = 2**18  # elements of one array, in all lanes
-_TINY = 128  # units
+_TINY = 128  # units; all their nodes then fit in the first-level cache
 
 
 def is_tiny(task: Task) -> bool:
@@ -37,16 +38,16 @@ def _ungrouped(groups: Array) -> Array:
 
 
 def _pass(
-    task: Task, function: Callable[..., Any], tables: Sequence[Array], count: Array, total: Any
+    task: Task, function: Callable[..., Any], arrays: Sequence[Array], count: Array, total: Any
 ) -> tuple[Any, Any]:
-    """Apply a function, which gives an addend and a result, to the first `count` rows of tables.
+    """Apply a function, which gives an addend and a result, to the first `count` rows of arrays.
 
-    Return the total and the table of results. A later row is either taken too, or gives zeros.
+    Return the total and the array of results. A later row is either taken too, or gives zeros.
     """
-    size = 1 if len(tables[0]) % LANES else lanes(task)
+    size = 1 if len(arrays[0]) % LANES else lanes(task)
 
     def whole(total: Any) -> tuple[Any, Any]:
-        parts, results = jax.vmap(function)(*tables)
+        parts, results = jax.vmap(function)(*arrays)
         return jax.tree.map(lambda a, b: a + b.sum(0), total, parts), results
 
     def group(total: Any, rows: Sequence[Array]) -> tuple[Any, Any]:
@@ -56,14 +57,14 @@ def _pass(
     work = jax.jit(group)
 
     def step(total: Any, item: tuple[Any, Any]) -> tuple[Any, Any]:
-        # A branch also keeps XLA from fusing the integrand with the tables, which it does badly.
+        # A branch also keeps XLA from fusing the integrand with the arrays, which it does badly.
         kinds = work.eval_shape(total, item[1])[1]
         skip = lambda total, _: (total, jax.tree.map(jnp.zeros_like, kinds))  # noqa: E731
         return lax.cond(item[0] < count, work, skip, total, item[1])
 
     def in_groups(total: Any) -> tuple[Any, Any]:
-        groups = [jnp.moveaxis(a.reshape(-1, size, *a.shape[1:]), 1, -1) for a in tables]
-        total, results = lax.scan(step, total, (np.arange(0, len(tables[0]), size), groups))
+        groups = [jnp.moveaxis(a.reshape(-1, size, *a.shape[1:]), 1, -1) for a in arrays]
+        total, results = lax.scan(step, total, (np.arange(0, len(arrays[0]), size), groups))
         return total, jax.tree.map(_ungrouped, results)
 
     if not task.innermost:
@@ -72,10 +73,10 @@ def _pass(
 
 
 def add_up(
-    task: Task, function: Callable[..., Any], tables: Sequence[Array], count: Array, total: Any
+    task: Task, function: Callable[..., Any], arrays: Sequence[Array], count: Array, total: Any
 ) -> Any:
-    """Add to a total the function of each row of some tables. It must be 0 from row `count` on."""
-    return _pass(task, lambda *rows: (function(*rows), None), tables, count, total)[0]
+    """Add to a total the function of each row of some arrays. It must be 0 from row `count` on."""
+    return _pass(task, lambda *rows: (function(*rows), None), arrays, count, total)[0]
 
 
 @jax.jit

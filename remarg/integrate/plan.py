@@ -1,8 +1,14 @@
-"""Arrange a proved model's effects into integrators, and choose a rule for each."""
+"""The choice of integrators for a table of terms, and the integrand that they see.
+
+Each factor's coordinates fall into blocks by their domain: counts, finite codes and reals. The
+blocks get one integrator each, nested in order, unless one joint integrator can take them all.
+This is the only module that names the integrators' classes.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from functools import cached_property
 from math import prod
 from typing import Any
 
@@ -14,7 +20,14 @@ from remarg.frontend.sites import Aspect
 from remarg.integrate.bordered import Design
 from remarg.integrate.discrete import FIRST_COUNTS, Count, Finite
 from remarg.integrate.fixed_rules import GaussHermite
-from remarg.integrate.integrand import Filler, Integrand, Placed, Readout, Share, Slot
+from remarg.integrate.integrand import (
+    AbsentCoordinates,
+    Contribution,
+    Integrand,
+    Placed,
+    Readout,
+    Slot,
+)
 from remarg.integrate.integrator import Integrator
 from remarg.integrate.laplace import Joint, normal_points
 from remarg.integrate.quadrature import Quadrature
@@ -28,9 +41,13 @@ from remarg.terms.summation import Summation
 from remarg.terms.summing_ahead import sum_ahead
 from remarg.terms.table import TermTable
 
-MOST_STATES = 2**16
+MOST_STATES = 2**16  # of one unit's discrete effects together
 MOST_EFFECTS = 16  # per unit, unless the integrand is Gaussian
-_MOST_NODES = {1: 2**15, 2: 2**17}
+# Budgets of nodes for one unit. A nested integrator's nodes multiply, so each gets a fraction.
+_MOST_NODES, _MOST_NODES_BY_DIM, _NESTED_CUT = 2**20, {1: 2**15, 2: 2**17}, 16
+_MOST_COUNTS, _MOST_NESTED_POINTS = 2**17, 2**14
+# A product rule suits up to three effects, and up to five under a tolerance too tight for Sobol's.
+_FEW_EFFECTS, _MOST_PRODUCT_EFFECTS, _LEAST_SOBOL_TOL = 3, 5, 1e-4
 
 
 class _Domain(Enum):
@@ -101,7 +118,7 @@ class Plan:
         tol: float | None,
         averaged: Sequence[Var] = (),
     ) -> None:
-        self._table, self._rule, self._tol, self._averaged = table, rule, tol, averaged
+        self._table, self._fixed, self._tol, self._averaged = table, rule, tol, averaged
         self._graph, self._blocks = table.graph.copy(), _blocks(table)
         self._terms = table.numbers(roles)
         self._density = [table.terms[i].var for i in self._terms]
@@ -111,7 +128,11 @@ class Plan:
             for i, block in enumerate(self._blocks)
             for slot in block.slots
         )
-        self.integrators = (self._joint_stage(),) if self._joint else self._chain()
+        self.integrators = (self._joint_integrator(),) if self._joint else self._chain()
+
+    @cached_property
+    def _reverse_only(self) -> bool:
+        return self._placed(self._terms).function.late.reverse_only
 
     def _degree(self, blocks: Sequence[_Block], arrays: Sequence[Var]) -> float:
         marks = self._table.traced.vars
@@ -121,7 +142,7 @@ class Plan:
     @property
     def is_gaussian(self) -> bool:
         """Whether the effects' law is Gaussian, or is taken to be by Laplace's method."""
-        laplace = self._rule is not None and self._rule.n == 1
+        laplace = self._fixed is not None and self._fixed.n == 1
         real = all(block.domain is _Domain.REAL for block in self._blocks)
         return real and (laplace or self._degree(self._blocks, self._density) <= 2)
 
@@ -132,9 +153,9 @@ class Plan:
             return False
         continuous = all(block.domain is _Domain.REAL for block in blocks)
         if continuous and self._degree(blocks, self._density) <= 2:
-            few = all(block.dim <= 3 for block in blocks)
+            few = all(block.dim <= _FEW_EFFECTS for block in blocks)
             return grouping.crossed or not few or self._degree(blocks, self._averaged) <= 1
-        if continuous and self._rule is not None and self._rule.n == 1:
+        if continuous and self._fixed is not None and self._fixed.n == 1:
             return True
         if grouping.crossed:
             largest = max(grouping.factors, key=lambda factor: factor.size)
@@ -150,8 +171,8 @@ class Plan:
         gaussian = self._degree(blocks, self._density) <= 2
         integrator = Joint(
             budget=1,
-            gaussian=gaussian,
-            reverse_only=self._placed(self._terms).function.late.reverse_only,
+            quadratic=gaussian,
+            reverse_only=self._reverse_only,
             order=1 if gaussian else nodes,
             **fields,
         )
@@ -160,7 +181,7 @@ class Plan:
         linear = self._degree(blocks, self._averaged) <= 1
         return replace(integrator, points=normal_points(integrator.normals, linear))
 
-    def _joint_stage(self) -> Joint:
+    def _joint_integrator(self) -> Joint:
         size, dims = self._table.subjects, [block.dim for block in self._blocks]
         design = Design.of(dims, [block.factor.subject for block in self._blocks], size)
         fields = {"size": size, "dim": sum(dims), "parent": None, "share": 1.0, "design": design}
@@ -180,12 +201,12 @@ class Plan:
                 )[parent]
             fields = {"size": factor.size, "dim": block.dim, "parent": parent}
             integrators.append(
-                self._stage(block, refined > 1, {**fields, "share": share / max(refined, 1)})
+                self._integrator(block, refined > 1, {**fields, "share": share / max(refined, 1)})
             )
         return tuple(integrators)
 
-    def _stage(self, block: _Block, nested: bool, fields: dict[str, Any]) -> Integrator:
-        last, dim = block is self._blocks[-1], block.dim
+    def _integrator(self, block: _Block, nested: bool, fields: dict[str, Any]) -> Integrator:
+        last, dim, cut = block is self._blocks[-1], block.dim, _NESTED_CUT if nested else 1
         if block.domain is not _Domain.REAL:
             if prod(block.states) > MOST_STATES:
                 raise StructureError(
@@ -195,29 +216,30 @@ class Plan:
                     "otherwise use fewer."
                 )
             kind = Count if block.domain is _Domain.COUNT else Finite
-            return kind(budget=2**17 if not nested else 2**13, states=block.states, **fields)
-        if self._rule is not None and not last:
+            return kind(budget=_MOST_COUNTS // cut, states=block.states, **fields)
+        if self._fixed is not None and not last:
             raise StructureError(
-                f"rule={self._rule} cannot be used for {list(block.sites)}, because other effects "
+                f"rule={self._fixed} cannot be used for {list(block.sites)}, because other effects "
                 "are nested in them. Leave `rule` out, or use remarg.Laplace() if all are "
                 "continuous."
             )
-        simple = dim > 3 or self._degree([block], self._averaged) <= 1
-        if last and (self._rule or (simple and self._degree([block], self._density) <= 2)):
-            return self._laplace([block], self._rule.n if self._rule else 1, **fields)
+        simple = dim > _FEW_EFFECTS or self._degree([block], self._averaged) <= 1
+        if last and (self._fixed or (simple and self._degree([block], self._density) <= 2)):
+            return self._laplace([block], self._fixed.n if self._fixed else 1, **fields)
         if dim > MOST_EFFECTS:
             raise AccuracyError(
                 f"Each subject has {dim} continuous effects in {list(block.sites)} and the model "
                 f"is not Gaussian; the limit is {MOST_EFFECTS}. Use fewer, or accept "
                 "rule=remarg.Laplace()."
             )
-        fields["reverse_only"] = self._placed(self._terms).function.late.reverse_only
+        fields["reverse_only"] = self._reverse_only
         fields["joint_dim"] = sum(b.dim for b in self._blocks if b.domain is _Domain.REAL)
         sources = [self._table.traced.vars[slot.key] for slot in block.slots]
         fields["concave"] = last and is_concave(self._graph, sources, self._density)
-        if dim > 5 or (dim > 3 and (self._tol is None or self._tol >= 1e-4)):
-            return Sobol(budget=2**14 if nested else 2**20, **fields)
-        return Quadrature(budget=_MOST_NODES.get(dim, 2**20) // (16 if nested else 1), **fields)
+        loose = self._tol is None or self._tol >= _LEAST_SOBOL_TOL
+        if dim > (_FEW_EFFECTS if loose else _MOST_PRODUCT_EFFECTS):
+            return Sobol(budget=_MOST_NESTED_POINTS if nested else _MOST_NODES, **fields)
+        return Quadrature(budget=_MOST_NODES_BY_DIM.get(dim, _MOST_NODES) // cut, **fields)
 
     def placed(self, outputs: Mapping[Any, Var]) -> Placed:
         """Return any of the model's arrays as a function of these integrators' points."""
@@ -227,30 +249,36 @@ class Plan:
     def _placed(self, terms: Sequence[int]) -> Placed:
         return self.placed({i: self._table.terms[i].var for i in terms})
 
-    def _shares(self, term: int) -> list[tuple[Share, Var]]:
+    def _contributions(self, term: int) -> list[tuple[Contribution, Var]]:
         """Give each element to the last integrator of the innermost factor that it touches."""
         owners = [block.factor.owners[term] for block in self._blocks]
         var = self._table.terms[term].var
         if self._joint:
             flat = tuple(None if owner is None else owner.ravel() for owner in owners)
             summation = Summation.of(self._table.owners[term], self.integrators[0].size)
-            return [(Share(term, 0, summation, flat), var)] if self._table.terms[term].units else []
+            return (
+                [(Contribution(term, 0, summation, flat), var)]
+                if self._table.terms[term].units
+                else []
+            )
         outermost = self._blocks[0].factor
         if not self._table.grouping.crossed and self._table.terms[term].units:
             pairs = zip(self._blocks, owners, strict=True)
             owners = [self._table.owners[term] if b.factor is outermost else o for b, o in pairs]
-        shares, taken = [], np.False_
+        contributions, taken = [], np.False_
         for depth, owner in reversed(list(enumerate(owners))):
             if owner is not None and ((owner >= 0) & ~taken).any():
                 own, size = np.where(taken, -1, owner), self.integrators[depth].size
                 folded = sum_ahead(self._graph, var, own, size)
                 summation = Summation.of(own if folded is None else np.arange(size), size)
-                shares.append((Share(term, depth, summation), var if folded is None else folded))
+                contributions.append(
+                    (Contribution(term, depth, summation), var if folded is None else folded)
+                )
                 taken = taken | (owner >= 0)
-        return shares
+        return contributions
 
-    def _fillers(self) -> list[Filler]:
-        fillers = []
+    def _absent(self) -> list[AbsentCoordinates]:
+        found = []
         for i, block in enumerate(self._blocks):
             absent = np.ones((block.dim, block.factor.size), bool)
             for slot in block.slots:
@@ -259,19 +287,21 @@ class Plan:
             if absent.any():
                 depth, factor = (0, i) if self._joint else (i, None)
                 owner = block.factor.subject if self._joint else np.arange(block.factor.size)
-                fillers.append(
-                    Filler(depth, factor, absent, Summation.of(owner, self.integrators[depth].size))
+                found.append(
+                    AbsentCoordinates(
+                        depth, factor, absent, Summation.of(owner, self.integrators[depth].size)
+                    )
                 )
-        return fillers
+        return found
 
     def integrand(self, terms: Sequence[int] | None = None) -> Integrand:
-        """Return the sum of the layout's own terms, or of others, over these integrators."""
+        """Return the sum of the plan's own terms, or of others, over these integrators."""
         terms = self._terms if terms is None else terms
-        found = [pair for term in terms for pair in self._shares(term)]
-        shares = tuple(share for share, _ in found)
-        placed = self.placed({share.key: var for share, var in found})
+        found = [pair for term in terms for pair in self._contributions(term)]
+        contributions = tuple(each for each, _ in found)
+        placed = self.placed({each.key: var for each, var in found})
         return function.on_device(
-            Integrand(placed, self.integrators, shares, tuple(self._fillers()))
+            Integrand(placed, self.integrators, contributions, tuple(self._absent()))
         )
 
     def readout(self, terms: Sequence[int]) -> Readout:

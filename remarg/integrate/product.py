@@ -1,4 +1,8 @@
-"""Product rules about a peak: Gauss-Hermite, and the trapezoid rule on a sinh-stretched lattice."""
+"""Product rules about a mode: Gauss-Hermite, and the trapezoid rule on a sinh-stretched lattice.
+
+A `Product` gives each node's point and weight, and the statistics from which the rule's error is
+estimated. docs/methods.md has the formulas.
+"""
 
 from functools import cache
 from itertools import combinations
@@ -13,7 +17,7 @@ from remarg.backend import unrolled
 from remarg.integrate.discrete import digits
 from remarg.ir.pytree import record, static
 
-HERMITE_SIZES = (3, 5, 7, 9, 13, 19, 27)
+HERMITE_SIZES = (3, 5, 7, 9, 13, 19, 27)  # past these, a lattice does better
 # Just short of the lattice's highest frequency, where an error cannot hide in its phase.
 _PHASES = 0.875 * np.pi * np.arange(16)
 _WAVES = np.array([np.cos(_PHASES), np.sin(_PHASES)])
@@ -51,7 +55,7 @@ class Product:
 
     centre: Array
     root: Array
-    size: Any
+    size: int | Array
     table: Any
     lattice: Any = None
     ends: Any = None
@@ -59,7 +63,7 @@ class Product:
     checked: bool = static(default=False)
 
     @property
-    def count(self) -> Any:
+    def count(self) -> int | Array:
         return self.size ** len(self.centre)
 
     @property
@@ -95,6 +99,11 @@ class Product:
         return lax.cond(self.lattice, on_lattice, from_table)
 
     def statistics(self, k: Array) -> Array:
+        """Return what `errors` reads: waves, the two ends and alternating signs.
+
+        On Gauss-Hermite nodes the waves give way to z and z², scaled so that an error in their
+        means compares with one in the log sum.
+        """
         if not self.checked:
             return jnp.zeros(0)
         index = self._digits(k)

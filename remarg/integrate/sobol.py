@@ -1,4 +1,8 @@
-"""Many continuous coordinates: randomised quasi-Monte Carlo about each unit's peak."""
+"""The integrator for many continuous coordinates: randomised quasi-Monte Carlo about each mode.
+
+It is importance sampling on scrambled Sobol points (Owen, 1997). Independent replicates of the
+sequence give each unit's standard error, and points are added until that is small enough.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,17 +20,17 @@ from remarg.backend import unrolled
 from remarg.backend.hybrid_jit import kernel
 from remarg.integrate import blocks
 from remarg.integrate.continuous import Continuous
-from remarg.integrate.integrator import Task, pick, rounding
+from remarg.integrate.integrator import Flag, Task, pick, rounding
 from remarg.integrate.node_sums import Summed, sum_nodes
 from remarg.integrate.product import Product, hermite_table
 from remarg.integrate.rule import Settings, Use
 from remarg.ir.pytree import record
 
-_REPLICATES = 16
+_REPLICATES = 16  # enough for a usable standard error
 _BITS = 15  # of a point's number within its replicate
-_PRECISION = 30
+_PRECISION = 30  # bits of each coordinate
 _STANDARD_ERRORS = 5  # make up the reported error
-_ROTATIONS = 4096
+_ROTATIONS = 4096  # distinct ones, which the units take in turn
 _PILOT = 512  # points that only place those of a larger rule
 # Powers of two, at which a Sobol sequence is balanced.
 _CHEAP_POINTS = {
@@ -54,7 +58,7 @@ def _generators(dim: int) -> np.ndarray:
     return np.stack(tables)
 
 
-def _turned(root: Array) -> Array:
+def _rotated(root: Array) -> Array:
     """Rotate each unit's axes its own way, so that errors in the directions cancel in a total."""
     from scipy.stats import ortho_group
 
@@ -64,7 +68,7 @@ def _turned(root: Array) -> Array:
 
 
 @record
-class Scatter:
+class SobolPoints:
     """Antithetic pairs from independently scrambled Sobol sequences, interleaved.
 
     One coordinate of a sequence gives the distance from the centre, and the rest the direction.
@@ -104,7 +108,7 @@ class Scatter:
     def standard_error(self, statistics: Array) -> Array:
         return jnp.std(statistics[:_REPLICATES], axis=0, ddof=1) * np.sqrt(_REPLICATES)
 
-    def refitted(self, statistics: Array) -> "Scatter":
+    def refitted(self, statistics: Array) -> "SobolPoints":
         """Move towards the integrand's mean and spread, as far as a sweep can be trusted.
 
         A skewed integrand is much wider than its curvature at the mode suggests.
@@ -121,8 +125,8 @@ class Scatter:
 class SobolSettings(NamedTuple):
     """How many points to take or, if they are to be verified, the least number."""
 
-    verify: Any
-    points: Any
+    verify: Flag
+    points: int
 
 
 @jax.tree_util.register_static
@@ -160,10 +164,10 @@ class Sobol(Continuous):
             sums = sum_nodes(task, product)
             return Summed(product, sums.value, sums.error, peak.centre, sums.last, peak.log_volume)
         target = task.tol + rounding(peak.height)
-        alive, single = jnp.isfinite(peak.height), found.far == 0
+        alive, single = jnp.isfinite(peak.height), found.farthest == 0
         least = jnp.minimum(settings.points, self.budget)
 
-        def attempt(state: tuple[Array, Scatter, Summed]) -> tuple[Array, Scatter, Summed]:
+        def attempt(state: tuple[Array, SobolPoints, Summed]) -> tuple[Array, SobolPoints, Summed]:
             # One long sequence is far more accurate than several, but cannot tell its own error.
             checked = settings.verify | (state[1].count < least)
             fewest = jnp.maximum(state[1].count >> (_BITS + 1), 1)
@@ -181,14 +185,14 @@ class Sobol(Continuous):
             return going, following, summed
 
         first = jnp.where(least < 4 * _PILOT, least, _PILOT)
-        grid = Scatter(peak.centre, _turned(peak.root), peak.log_volume, first)
+        grid = SobolPoints(peak.centre, _rotated(peak.root), peak.log_volume, first)
         zeros = jnp.zeros(self.size)
         blank = Summed(grid, zeros, zeros, peak.centre, blocks.blank(task, grid), zeros)
         return lax.while_loop(lambda state: state[0], attempt, (jnp.array(True), grid, blank))[2]
 
-    def shift(self, grid: Scatter, luck: Array) -> Scatter:
+    def shift(self, grid: SobolPoints, uniform: Array) -> SobolPoints:
         # Random signs keep the units from sharing their candidate points.
-        signs = jnp.where((luck * 2**20) % 1 < 0.5, -1, 1)
-        numbers = jnp.append(luck[:, 0], (luck[0, 0] * 2**_PRECISION) % 1)
+        signs = jnp.where((uniform * 2**20) % 1 < 0.5, -1, 1)
+        numbers = jnp.append(uniform[:, 0], (uniform[0, 0] * 2**_PRECISION) % 1)
         shift = (numbers * 2**_PRECISION).astype(int)
         return replace(grid, root=grid.root * signs, shift=shift)

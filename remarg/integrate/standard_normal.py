@@ -1,4 +1,7 @@
-"""One standard normal as an integrand, whose rule needs no search and no check."""
+"""One standard normal as an integrand, whose rule needs no search and no check.
+
+`projected.py` takes means along a Gaussian linear predictor with it.
+"""
 
 from typing import Any
 

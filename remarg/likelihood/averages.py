@@ -1,4 +1,8 @@
-"""Means and modes of a model's arrays, over the effects' prior or their law given the data."""
+"""Means and modes of a model's arrays, over the effects' prior or their law given the data.
+
+An `Average` is built for some terms of a bound model. It returns their means in the model's own
+shapes, on ever finer rules until two agree, since a rule that fits a density may not fit a moment.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,12 +18,14 @@ from remarg.integrate.integrand import Integrand, Readout
 from remarg.integrate.integrator import Integrator, Task, rounding
 from remarg.integrate.rule import Rule, candidates, cheapest, refinements
 from remarg.ir.pytree import is_traced, record, static
+from remarg.ir.types import Values
 from remarg.likelihood.bound import BoundModel
 from remarg.likelihood.integrals import unpadded
 from remarg.proof.units import Role
 from remarg.terms.table import TermTable
 
 _KINKED = 0.05  # the relative change allowed in a mean absolute value, which converges slowly
+_AGREEMENT = 3  # times the tolerance: each of two rules may err by it, and in its norm too
 _ROUGH = 1e-4  # the relative error allowed in a mean at one of many draws
 
 
@@ -62,7 +68,7 @@ class Powers:
 
 
 @hybrid_jit
-def averaged(integrand: Any, powers: Powers, params: Any, rule: Rule, tol: Any) -> Any:
+def averaged(integrand: Any, powers: Powers, params: Values, rule: Rule, tol: Any) -> Any:
     """Return whether each subject's integral is sound, its error, and the means."""
     task = Task(integrand.given(params), rule)
     powers = Powers(powers.readout.given(params), powers.origin, powers.classes)
@@ -72,7 +78,7 @@ def averaged(integrand: Any, powers: Powers, params: Any, rule: Rule, tol: Any) 
 
 @hybrid_jit
 def _modes(
-    integrand: Integrand, peaked: Integrand, readout: Readout, params: Any, rule: Any
+    integrand: Integrand, peaked: Integrand, readout: Readout, params: Values, rule: Any
 ) -> Any:
     return readout.given(params)(Task(integrand.given(params), rule).mode(peaked.given(params)))
 
@@ -108,18 +114,18 @@ class Average:
             part.traced.graph.shapes[part.table.terms[term].var],
         )
 
-    def on_rule(self, params: Any, rule: Rule, origin: Any, classes: Any) -> Any:
+    def on_rule(self, params: Values, rule: Rule, origin: Any, classes: Any) -> Any:
         powers = Powers(self.readout, origin, classes)
         return averaged(self.integrand, powers, params, rule, self.tol)
 
-    def _means(self, params: Any, rule: Rule, origin: Any = None, classes: Any = ()) -> Any:
+    def _means(self, params: Values, rule: Rule, origin: Any = None, classes: Any = ()) -> Any:
         padded = {i: np.zeros(self.readout.owners(0)[i].shape) for i in origin or {}}
         for i, array in padded.items():
             unpadded(array, origin[i].shape)[...] = origin[i]
         ok, error, means = self.on_rule(params, rule, padded, tuple(classes))
         return ok, error, {key: self._own(key[0], mean) for key, mean in means.items()}
 
-    def at_mode(self, params: Mapping[str, Any]) -> dict[int, Any]:
+    def at_mode(self, params: Values) -> dict[int, Any]:
         rule = self.part.integrals.verified(self.integrand.integrators)
         found = _modes(self.integrand, self.peaked, self.readout, params, rule)
         return {i: self._own(i, array) for i, array in found.items()}
@@ -133,13 +139,13 @@ class Average:
     def rules(self) -> list[Rule]:
         return [rule.dynamic() for rule in refinements(self.integrators, self.tol)]
 
-    def once(self, params: Any, rule: Rule, origin: Any = None, classes: Any = ()) -> dict:
+    def once(self, params: Values, rule: Rule, origin: Any = None, classes: Any = ()) -> dict:
         ok, error, means = self._means(params, rule, origin, classes)
         self.part.require(*(np.asarray(a)[: len(self.part.subjects)] for a in (ok, error)))
         return means
 
     def settle(
-        self, params: Any, origin: Any = None, classes: Any = ()
+        self, params: Values, origin: Any = None, classes: Any = ()
     ) -> tuple[dict[tuple[int, int], np.ndarray], int]:
         """Return means by (term, power), NaN where they do not settle, and which rule was enough.
 
@@ -155,8 +161,10 @@ class Average:
             means, settled = self.once(params, rule, origin, classes), {}
             for (i, k), mean in means.items():
                 size = np.abs(np.nan_to_num(mean, posinf=0, neginf=0))
-                spread = np.sqrt(means[i, 2]) if (i, 2) in means else _size(mean)
-                allowed = 3 * self.tol * (size + (np.fmin(spread, 1 + size) if k == 1 else 0))
+                spread = np.sqrt(means[i, 2]) if (i, 2) in means else _typical_size(mean)
+                allowed = (
+                    _AGREEMENT * self.tol * (size + (np.fmin(spread, 1 + size) if k == 1 else 0))
+                )
                 allowed = allowed if k else _KINKED * size + 1e-12
                 settled[i, k] = np.isclose(mean, last[i, k], rtol=0, atol=allowed)
                 if k == 1:
@@ -166,15 +174,17 @@ class Average:
             last = means
         return {key: np.where(settled[key], mean, np.nan) for key, mean in means.items()}, enough
 
-    def quickest(self, points: Sequence[Any]) -> Rule:
+    def quickest(self, points: Sequence[Values]) -> Rule:
         """Return the cheapest rule that gives nearly the settled means at all these parameters."""
         truths, enough = zip(*map(self.settle, points), strict=True)
         bound = max(_ROUGH, 2 * self.tol)
 
-        def suffices(rule: Rule, params: Any, truth: Mapping[Any, np.ndarray]) -> bool:
+        def suffices(rule: Rule, params: Values, truth: Mapping[Any, np.ndarray]) -> bool:
             means = self._means(params, rule)[2]
             return all(
-                np.allclose(means[key], mean, bound, bound * _size(mean) / 10, equal_nan=True)
+                np.allclose(
+                    means[key], mean, bound, bound * _typical_size(mean) / 10, equal_nan=True
+                )
                 for key, mean in truth.items()
                 if key[1]
             )
@@ -186,5 +196,5 @@ class Average:
         )
 
 
-def _size(mean: np.ndarray) -> float:
+def _typical_size(mean: np.ndarray) -> float:
     return float(np.abs(np.nan_to_num(mean, posinf=0, neginf=0)).mean()) + 1e-9

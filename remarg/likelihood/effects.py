@@ -1,15 +1,21 @@
-"""The effects given the data."""
+"""The effects given the data.
 
-from collections.abc import Mapping
+For a bound model and its parameters, `modes` returns each effect's mode, and `effects` its whole
+summary. Moments are taken about the mode, so that a small sd does not cancel against a large mean.
+"""
+
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from remarg.frontend.sites import Aspect
+from remarg.ir.types import Values
 from remarg.likelihood.averages import Average
 from remarg.likelihood.bound import BoundModel
 from remarg.proof.units import JOINT, Role
+
+# A count has no last value. Its range starts this far past its mode, and grows until it is ample.
+_SPARE_COUNTS, _GROWTH = 16, 4
 
 
 @dataclass(frozen=True)
@@ -40,14 +46,14 @@ def _average(part: BoundModel) -> Average:
     return Average.of(part, JOINT, part.table.numbers([Role.VALUE]) + codes)
 
 
-def modes(part: BoundModel, params: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def modes(part: BoundModel, params: Values) -> dict[str, np.ndarray]:
     if not part.effects:
         return {}
     found = _average(part).at_mode(params)
     return {part.table.terms[i].site: found[i] for i in part.table.numbers([Role.VALUE])}
 
 
-def effects(part: BoundModel, params: Mapping[str, Any]) -> dict[str, Effect]:
+def effects(part: BoundModel, params: Values) -> dict[str, Effect]:
     if not part.effects:
         return {}
     average, terms = _average(part), part.table.terms
@@ -59,14 +65,16 @@ def effects(part: BoundModel, params: Mapping[str, Any]) -> dict[str, Effect]:
     for name, i in codes.items():
         states = part.traced.known(Aspect.STATES, name)
         classes[i] = (
-            int(states) if states is not None else 1 << int(mode[i].max() + 16).bit_length()
+            int(states)
+            if states is not None
+            else 1 << int(mode[i].max() + _SPARE_COUNTS).bit_length()
         )
     while True:
         means, _ = average.settle(params, origin, classes.items())
         short = [i for i in classes if np.nanmin(means[i, 1].sum(axis=-1)) < 1 - average.tol]
         if not short:
             break
-        classes.update({i: 4 * classes[i] for i in short})
+        classes.update({i: _GROWTH * classes[i] for i in short})
     found = {}
     for name, i in values.items():
         probs = means[codes[name], 1] if name in codes else None
@@ -76,9 +84,7 @@ def effects(part: BoundModel, params: Mapping[str, Any]) -> dict[str, Effect]:
     return found
 
 
-def _likeliest(
-    part: BoundModel, params: Mapping[str, Any], name: str, probs: np.ndarray
-) -> np.ndarray:
+def _likeliest(part: BoundModel, params: Values, name: str, probs: np.ndarray) -> np.ndarray:
     """Return the value of each element's likeliest code, whatever the other effects are."""
     variables = part.traced.vars
     value = part.function(

@@ -1,6 +1,9 @@
-"""The one integral that is not over an effect: an event time's cumulative hazard."""
+"""The one integral that is not over an effect: an event time's cumulative hazard.
 
-from collections.abc import Mapping
+Its rule is fixed, so it is checked apart, at the effects' modes. A check raises an error or, under
+a JAX transformation, returns NaN for the subjects that fail.
+"""
+
 from typing import Any
 
 import jax
@@ -10,8 +13,10 @@ from jax import lax
 
 from remarg.errors import AccuracyError
 from remarg.frontend.sites import Aspect
+from remarg.integrate.integrator import Point
 from remarg.ir.graph import Var
 from remarg.ir.pytree import is_traced
+from remarg.ir.types import Values
 from remarg.likelihood import effects
 from remarg.likelihood.bound import BoundModel
 from remarg.likelihood.marginal import Evaluation
@@ -20,7 +25,7 @@ from remarg.proof.gaps import position
 _SLACK = 100  # times the tolerance on the effects' integrals
 
 
-def _errors(part: BoundModel, params: Mapping[str, Any], centre: Any) -> dict[str, Any]:
+def _errors(part: BoundModel, params: Values, centre: Point) -> dict[str, Any]:
     """Compare each `EventTime`'s rule with a much finer one, at the modes of the effects."""
     traced, integrals = part.traced, part.integrals
     errors = traced.select(Aspect.ERROR, traced.sites)
@@ -38,7 +43,7 @@ def _errors(part: BoundModel, params: Mapping[str, Any], centre: Any) -> dict[st
     return {name: xp.where(traced.masked(name), 0, xp.nan_to_num(found[name])) for name in found}
 
 
-def check_hazards(part: BoundModel, params: Mapping[str, Any], centre: Any = None) -> None:
+def check_hazards(part: BoundModel, params: Values, centre: Point = None) -> None:
     """Raise `AccuracyError` if a cumulative hazard is too far off."""
     for name, error in _errors(part, params, centre).items():
         if error.max() > _SLACK * part.tol:
@@ -50,7 +55,7 @@ def check_hazards(part: BoundModel, params: Mapping[str, Any], centre: Any = Non
 
 
 def with_hazards_checked(
-    part: BoundModel, params: Mapping[str, Any], result: Evaluation, total: Any
+    part: BoundModel, params: Values, result: Evaluation, total: Any
 ) -> tuple[Evaluation, Any]:
     """Put NaN where a cumulative hazard is too far off, for code that cannot raise an error."""
     size = len(result.value)

@@ -5,7 +5,7 @@ are padded to a size that other data share, and a few hard subjects get a second
 do not set the number of nodes for all. Whatever leaves this module has the user's own subjects.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
@@ -17,11 +17,12 @@ import numpy as np
 from remarg.backend.function import on_device
 from remarg.frontend.sites import Aspect
 from remarg.integrate.fixed_rules import GaussHermite
-from remarg.integrate.integrator import Integrator
+from remarg.integrate.integrator import DEFAULT_TOL, Integrator
 from remarg.integrate.plan import Plan
 from remarg.integrate.rule import Rule, verified
 from remarg.ir.graph import Var
 from remarg.ir.pytree import is_traced
+from remarg.ir.types import Values
 from remarg.likelihood.marginal import Evaluation, Marginal, SubjectSums, Unowned, evaluate
 from remarg.proof.units import JOINT, Role
 from remarg.terms import identical, sizes
@@ -88,7 +89,7 @@ class Integrals:
         return Plan(table, roles, self.fixed_rule if kept else None, self.tol, averaged)
 
     def tolerance(self, integrators: Sequence[Integrator]) -> float:
-        return self.tol or max((each.default_tol for each in integrators), default=1e-6)
+        return self.tol or max((each.default_tol for each in integrators), default=DEFAULT_TOL)
 
     def verified(self, integrators: Sequence[Integrator]) -> Rule:
         return verified(integrators, self.tolerance(integrators))
@@ -201,9 +202,7 @@ class Integrals:
                 array[hard] = np.asarray(own)[: len(hard)]
         return Evaluation(*map(self.by_subject, arrays), *result[3:]), sums  # type: ignore
 
-    def evaluate(
-        self, params: Mapping[str, Any], rule: Rule | None = None
-    ) -> tuple[Evaluation, Any]:
+    def evaluate(self, params: Values, rule: Rule | None = None) -> tuple[Evaluation, Any]:
         """Return each subject's log likelihood, NaN where it is not acceptable, and the total.
 
         Under a JAX transformation no result can be read, so all subjects are refined together.

@@ -15,10 +15,11 @@ from jax import Array
 from remarg.backend.function import Function
 from remarg.backend.hybrid_jit import hybrid_jit, kernel
 from remarg.errors import RemargError
-from remarg.integrate.integrator import Integrable, Integrator, Task, rounding
+from remarg.integrate.integrator import Integrable, Integrator, Point, Task, rounding
 from remarg.integrate.rule import Rule
 from remarg.ir.graph import Var
 from remarg.ir.pytree import is_traced, record, static
+from remarg.ir.types import AnyArray, Values
 from remarg.terms.rows import Rows
 from remarg.terms.summation import Summation
 from remarg.terms.table import TermTable
@@ -39,10 +40,10 @@ class Evaluation(NamedTuple):
     error: Any
     ok: Any
     unowned: dict[str, Array]
-    centre: Any
+    centre: Point
 
-    def weighted(self, multipliers: Any) -> Array:
-        return multipliers * jnp.where(multipliers > 0, self.value, 0)
+    def weighted(self, multipliers: AnyArray) -> Array:
+        return jnp.where(multipliers > 0, self.value, 0) * multipliers
 
 
 @record
@@ -60,7 +61,7 @@ class SubjectSums:
         terms = table.function(given, {i: table.terms[i].var for i in owners})
         return cls(terms, {i: Summation.of(owner, table.subjects) for i, owner in owners.items()})
 
-    def __call__(self, values: Mapping[str, Any]) -> Any:
+    def __call__(self, values: Values) -> Any:
         terms = kernel(self.terms)(values)
         return sum(summation(terms[i]) for i, summation in self.summations.items())
 
@@ -88,7 +89,7 @@ class Unowned:
         outputs = {i: table.terms[i].var for terms in positions.values() for i in terms}
         return cls(table.function({}, outputs), positions)
 
-    def __call__(self, params: Mapping[str, Any]) -> dict[str, Array]:
+    def __call__(self, params: Values) -> dict[str, Array]:
         values = kernel(self.terms)(params)
         return {
             site: jnp.concatenate(
@@ -113,8 +114,8 @@ class Marginal:
     """
 
     integrand: Integrable | None
-    multipliers: Any
-    direct: Callable[[Mapping[str, Any]], Any] | None = None
+    multipliers: AnyArray
+    direct: Callable[[Values], Any] | None = None
     unowned: Unowned | None = None
     spare: int = static(default=0)
 
@@ -122,12 +123,12 @@ class Marginal:
     def integrators(self) -> Sequence[Integrator]:
         return self.integrand.integrators if self.integrand else ()
 
-    def without_integral(self, params: Mapping[str, Any]) -> tuple[Array, dict[str, Array]]:
+    def without_integral(self, params: Values) -> tuple[Array, dict[str, Array]]:
         """Return each subject's direct terms, and the terms of no subject."""
         direct = jnp.zeros(len(self.multipliers)) + (self.direct(params) if self.direct else 0)
         return direct, self.unowned(params) if self.unowned else {}
 
-    def __call__(self, params: Mapping[str, Any], rule: Rule, start: Any = None) -> Evaluation:
+    def __call__(self, params: Values, rule: Rule, start: Point = None) -> Evaluation:
         direct, unowned = self.without_integral(params)
         if self.integrand is None:
             return Evaluation(direct, jnp.zeros_like(direct), direct < jnp.inf, unowned, None)
@@ -144,7 +145,7 @@ class Marginal:
 
 
 @jax.custom_jvp
-def _no_derivative(params: Any) -> Any:
+def _no_derivative(params: Values) -> Any:
     return params
 
 
@@ -157,7 +158,7 @@ def _refuse(*_: Any) -> Any:
 
 
 @jax.custom_vjp
-def _once_differentiable(params: Any) -> Any:
+def _once_differentiable(params: Values) -> Any:
     return params
 
 
@@ -165,14 +166,14 @@ _once_differentiable.defvjp(lambda params: (_no_derivative(params), None), lambd
 
 
 @hybrid_jit
-def _evaluate(marginal: Marginal, params: Any, rule: Rule) -> tuple[Evaluation, Array]:
+def _evaluate(marginal: Marginal, params: Values, rule: Rule) -> tuple[Evaluation, Array]:
     result = marginal(_once_differentiable(params), rule)
     result = result._replace(value=result.value * jnp.where(result.ok, 1, jnp.nan))
     return result, marginal.total(result)
 
 
-def _linearised(marginal: Marginal, params: Any, rule: Rule) -> tuple[Any, Any, Evaluation]:
-    def differentiable(params: Any) -> tuple[Any, Evaluation]:
+def _linearised(marginal: Marginal, params: Values, rule: Rule) -> tuple[Any, Any, Evaluation]:
+    def differentiable(params: Values) -> tuple[Any, Evaluation]:
         result, total = _evaluate(marginal, params, rule)
         return (result.value, result.unowned, total), result
 
@@ -180,11 +181,11 @@ def _linearised(marginal: Marginal, params: Any, rule: Rule) -> tuple[Any, Any, 
 
 
 @hybrid_jit
-def _gradient(marginal: Marginal, params: Any, rule: Rule, cotangents: Any) -> Any:
+def _gradient(marginal: Marginal, params: Values, rule: Rule, cotangents: Any) -> Any:
     return _linearised(marginal, params, rule)[1](cotangents)
 
 
-def evaluate(marginal: Marginal, params: Any, rule: Rule) -> tuple[Evaluation, Array]:
+def evaluate(marginal: Marginal, params: Values, rule: Rule) -> tuple[Evaluation, Array]:
     """Return the evaluation and its total, with NaN for each subject that is not acceptable."""
     real = all(jnp.issubdtype(value.dtype, jnp.floating) for value in params.values())
     if is_traced(marginal) or not (is_traced(params) and real):
@@ -192,10 +193,10 @@ def evaluate(marginal: Marginal, params: Any, rule: Rule) -> tuple[Evaluation, A
 
     # Under a bare `grad` the values are concrete, and then nothing large need be compiled.
     @jax.custom_vjp
-    def at(params: Any) -> tuple[Evaluation, Array]:
+    def at(params: Values) -> tuple[Evaluation, Array]:
         return _evaluate(marginal, params, rule)
 
-    def forward(params: Any) -> tuple[Any, Any]:
+    def forward(params: Values) -> tuple[Any, Any]:
         if not is_traced(params):
             return jax.tree.map(jnp.asarray, _evaluate(marginal, params, rule)), params
         (*_, total), pull, result = _linearised(marginal, params, rule)

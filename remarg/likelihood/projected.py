@@ -21,6 +21,7 @@ from remarg.integrate.integrator import Integrator
 from remarg.integrate.rule import Rule, candidates
 from remarg.integrate.standard_normal import STANDARD_NORMAL
 from remarg.ir.pytree import record
+from remarg.ir.types import Values
 from remarg.likelihood.averages import Average, Powers, averaged
 from remarg.likelihood.bound import BoundModel
 from remarg.proof.predictors import predictor
@@ -37,7 +38,7 @@ class _Links:
     moments: Mapping[tuple[int, int], Any]
     params: Any = None
 
-    def given(self, params: Mapping[str, Any]) -> "_Links":
+    def given(self, params: Values) -> "_Links":
         return replace(self, params=params)
 
     def __call__(self, points: tuple[Any, ...]) -> dict[int, Array]:
@@ -66,7 +67,7 @@ class _Projected(Average):
     def integrators(self) -> Sequence[Integrator]:
         return STANDARD_NORMAL.integrators
 
-    def on_rule(self, params: Any, rule: Rule, origin: Any, classes: Any) -> Any:
+    def on_rule(self, params: Values, rule: Rule, origin: Any, classes: Any) -> Any:
         squares = Powers(self.predictors, dict.fromkeys(self.links, 0.0), ())
         exact = candidates(self.gaussian.integrators, self.tol)[0]
         ok, error, moments = averaged(self.gaussian, squares, params, exact, self.tol)
@@ -99,7 +100,7 @@ def _project(general: Average, roles: Sequence[Role], terms: Sequence[int]) -> A
 
 
 def settled(
-    part: BoundModel, roles: Sequence[Role], terms: Sequence[int], params: Any
+    part: BoundModel, roles: Sequence[Role], terms: Sequence[int], params: Values
 ) -> tuple[Average, dict[tuple[int, int], np.ndarray], Rule]:
     """Return the quickest way to average some terms, with what `Average.settle` gives by it."""
     general = Average.of(part, roles, terms)

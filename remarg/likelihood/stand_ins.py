@@ -3,7 +3,6 @@
 The fitter then maximises either as it would the marginal likelihood.
 """
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +13,7 @@ from remarg.integrate.integrand import Integrand
 from remarg.integrate.integrator import Task
 from remarg.integrate.rule import Rule
 from remarg.ir.pytree import record
+from remarg.ir.types import Values
 from remarg.likelihood import variants
 from remarg.likelihood.bound import BoundModel
 from remarg.likelihood.marginal import Marginal, SubjectSums
@@ -29,7 +29,7 @@ class _AtEffects:
     terms: SubjectSums
     effects: variants.PriorMeans | dict[str, Any]
 
-    def __call__(self, params: Mapping[str, Any]) -> Array:
+    def __call__(self, params: Values) -> Array:
         effects = self.effects(params) if callable(self.effects) else self.effects
         return self.terms({**params, **effects})
 
@@ -42,14 +42,14 @@ class _AtBest:
     rule: Rule
     attached: SubjectSums
 
-    def __call__(self, params: Mapping[str, Any]) -> Array:
+    def __call__(self, params: Values) -> Array:
         integrand = self.integrand.given(params)
         # At a maximum, how the effects move with the parameters adds nothing to the gradient.
         frozen = lax.stop_gradient(integrand)
         return integrand.log_density(Task(frozen, self.rule).mode(frozen)) + self.attached(params)
 
 
-def _terms(part: BoundModel, plug_in: bool, effects: Mapping[str, Any] | None) -> Any:
+def _terms(part: BoundModel, plug_in: bool, effects: Values | None) -> Any:
     if plug_in:
         variants.require_means(part)
         if (means := variants.prior_means(part)) is None:
@@ -70,9 +70,7 @@ def _terms(part: BoundModel, plug_in: bool, effects: Mapping[str, Any] | None) -
     return _AtBest(plan.integrand(table.numbers(_COMPLETE)), rule, attached)
 
 
-def without_integral(
-    part: BoundModel, plug_in: bool, effects: Mapping[str, Any] | None
-) -> BoundModel:
+def without_integral(part: BoundModel, plug_in: bool, effects: Values | None) -> BoundModel:
     """Return the model with its effects at their prior means, at given values, or at their best."""
     terms, unowned = _terms(part, plug_in, effects), part.integrals.unowned
     return replace(part, stand_in=Marginal(None, part.subjects.multipliers, terms, unowned))

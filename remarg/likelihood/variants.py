@@ -1,4 +1,8 @@
-"""The likelihoods that are not the marginal one: conditional, complete, plug-in and others."""
+"""The likelihoods that are not the marginal one: conditional, complete, plug-in and others.
+
+Each function takes a bound model and checked parameters, and returns one log for each subject.
+docs/likelihoods.md defines them.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,6 +18,7 @@ from remarg.errors import AccuracyError, StructureError
 from remarg.frontend.sites import COORDINATES, Aspect, Kind, Support
 from remarg.integrate.integrand import Integrand
 from remarg.ir.pytree import is_traced, record, static
+from remarg.ir.types import Values
 from remarg.likelihood import effects as posterior
 from remarg.likelihood.averages import Average
 from remarg.likelihood.bound import BoundModel
@@ -23,7 +28,8 @@ from remarg.proof.degree import degrees
 from remarg.proof.units import Role
 
 PLUG_IN_POINTS = ("prior_mean", "posterior_mean", "posterior_mode")
-Params = Mapping[str, Any]
+# Coordinates at which priors are compared: a real one and a code, with no special values.
+_PROBES = ((-0.7, 0), (0.3, 1), (1.1, 2))
 
 
 def at_values(part: BoundModel, roles: Sequence[Role], names: Sequence[str]) -> SubjectSums:
@@ -41,13 +47,13 @@ def at_values(part: BoundModel, roles: Sequence[Role], names: Sequence[str]) -> 
 _summed = hybrid_jit(SubjectSums.__call__)
 
 
-def _attached(part: BoundModel, params: Params) -> np.ndarray:
+def _attached(part: BoundModel, params: Values) -> np.ndarray:
     """Return the sum of each subject's rows that no effect reaches."""
     sums = part.cached("attached", lambda: SubjectSums.of(part.table, part.table.attached, {}))
     return np.zeros(len(part.subjects)) + np.asarray(_summed(sums, params))
 
 
-def effect_values(part: BoundModel, effects: Params, sampled: bool) -> dict[str, Any]:
+def effect_values(part: BoundModel, effects: Values, sampled: bool) -> dict[str, Any]:
     """Check the values of the effects. Unless `sampled`, an alias may stand for its sample site."""
     aliases, names = part.traced.choices.aliases, list(part.effects)
     if not sampled and isinstance(effects, Mapping):
@@ -56,7 +62,7 @@ def effect_values(part: BoundModel, effects: Params, sampled: bool) -> dict[str,
     return part.values("effects", effects, names, names)
 
 
-def conditional(part: BoundModel, params: Params, effects: Params, complete: bool = False) -> Array:
+def conditional(part: BoundModel, params: Values, effects: Values, complete: bool = False) -> Array:
     values = effect_values(part, effects, complete)
     roles = [Role.DATA, Role.DENSITY] if complete else [Role.DATA]
     return _summed(at_values(part, roles, list(values)), {**params, **values})
@@ -84,7 +90,7 @@ class PriorMeans:
     names: tuple[str, ...] = static()
     means: function.Function
 
-    def __call__(self, params: Params) -> dict[str, Any]:
+    def __call__(self, params: Values) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for name in self.names:
             run = self.means if is_traced(params) else self.means.on_host
@@ -102,7 +108,7 @@ def prior_means(part: BoundModel) -> PriorMeans | None:
     return PriorMeans(names, part.function(values, means))
 
 
-def plug_in_values(part: BoundModel, params: Params, at: str) -> dict[str, Any]:
+def plug_in_values(part: BoundModel, params: Values, at: str) -> dict[str, Any]:
     if at not in PLUG_IN_POINTS:
         raise StructureError(f"`at` must be one of {PLUG_IN_POINTS}, not {at!r}.")
     if at == "posterior_mode":
@@ -125,7 +131,7 @@ def plug_in_values(part: BoundModel, params: Params, at: str) -> dict[str, Any]:
     return means
 
 
-def expected_log(part: BoundModel, params: Params) -> np.ndarray:
+def expected_log(part: BoundModel, params: Values) -> np.ndarray:
     table, size = part.table, len(part.subjects)
     numbers = [i for i in table.numbers([Role.DATA]) if table.terms[i].units]
     total = _attached(part, params)
@@ -153,7 +159,7 @@ class _Shared:
 
     bulk = np.inf
 
-    def given(self, params: Params) -> "_Shared":
+    def given(self, params: Values) -> "_Shared":
         return replace(self, prior=self.prior.given(params), data=self.data.given(params))
 
     def log_density(self, points: tuple[Array, ...]) -> Array:
@@ -162,7 +168,7 @@ class _Shared:
         return self.prior.log_density(points)[:1] + jnp.sum(self.multipliers * data)
 
 
-def _require_one_prior(part: BoundModel, params: Params) -> None:
+def _require_one_prior(part: BoundModel, params: Values) -> None:
     """Compare the subjects' priors, and the values that their coordinates give, at a few points."""
     table = part.table
     factors = table.grouping.factors
@@ -172,7 +178,7 @@ def _require_one_prior(part: BoundModel, params: Params) -> None:
     numbers = table.numbers([Role.PRIOR, Role.VALUE])
     marks = {key: var for key, var in part.traced.vars.items() if key[0] in COORDINATES}
     arrays = part.function(marks, {i: table.terms[i].var for i in numbers})
-    for real, code in ((-0.7, 0), (0.3, 1), (1.1, 2)):
+    for real, code in _PROBES:
         point = {key: np.array(real if key[0] == Aspect.REAL else code) for key in marks}
         for i, array in arrays.on_host({**params, **point}).items():
             owner = table.owners[i]
@@ -185,7 +191,7 @@ def _require_one_prior(part: BoundModel, params: Params) -> None:
                 )
 
 
-def shared(part: BoundModel, params: Params) -> float:
+def shared(part: BoundModel, params: Values) -> float:
     _require_one_prior(part, params)
 
     def make() -> Marginal:

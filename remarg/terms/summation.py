@@ -1,4 +1,7 @@
-"""Adding up an array's elements by their owners."""
+"""Adding up an array's elements by their owners.
+
+`Summation.of` looks at the owners once, and picks the quickest way to sum any array of their shape.
+"""
 
 from typing import Any
 

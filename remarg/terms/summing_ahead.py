@@ -2,7 +2,8 @@
 
 The sum of y (a + u) - exp(a + u) is Σ y a + u Σ y - exp(u) Σ exp(a). No effect reaches those three
 sums, so they are taken once, and a node then costs as much as one row for each unit. Squares are
-never expanded, because their parts would cancel.
+never expanded, because their parts would cancel. `sum_ahead` takes a term of a graph and its
+owners, and adds to the graph a term with one element for each unit.
 """
 
 from collections.abc import Iterator, Mapping
@@ -62,11 +63,11 @@ class _Rows:
     def _sum(self, values: Any) -> Array:
         return self._summation(jnp.broadcast_to(values, self.owner.shape))
 
-    def _steady(self, read: _Read, known: bool = False) -> Any:
+    def _constant(self, read: _Read, known: bool = False) -> Any:
         array = (self.graph.values if known else self.values)[read[0]]
         return array if read[1] is None else _take(array, read[1])
 
-    def _moves(self, read: _Read) -> bool:
+    def _varies(self, read: _Read) -> bool:
         return read[0] in self.graph.varying
 
     def _step(self, read: _Read) -> tuple[Op, list[_Read]]:
@@ -105,20 +106,20 @@ class _Rows:
             place[self.owner[counted]] = at[counted]
             if np.array_equal(place[self.owner[counted]], at[counted]):
                 return _take(self.values[var], place)
-        if not self._moves(read):
+        if not self._varies(read):
             return None
         op, reads = self._step(read)
         found = {}
-        for each in sorted(reads, key=self._moves):
+        for each in sorted(reads, key=self._varies):
             if (value := self._by_unit(each)) is None:
                 return None
             found[each[0]] = jnp.broadcast_to(value, (self.size,))
         return op.apply([found[v] for v in op.inputs])[0]
 
     def _apart(self, read: _Read) -> tuple[Any, Any]:
-        """Write a variable as the sum of a steady value by row and a moving one by unit."""
-        if not self._moves(read):
-            return self._steady(read), 0.0
+        """Write a variable as a sum: one value by row, constant in the effects, and one by unit."""
+        if not self._varies(read):
+            return self._constant(read), 0.0
         if (whole := self._by_unit(read)) is not None:
             return 0.0, whole
         op, reads = self._step(read)
@@ -128,17 +129,17 @@ class _Rows:
         return sum(s * parts[0] for s, parts in signed), sum(s * parts[1] for s, parts in signed)
 
     def _exponential(self, factor: Any, read: _Read) -> Array:
-        steady, moving = self._apart(read)
+        by_row, by_unit = self._apart(read)
         owner, counted = np.maximum(self.owner, 0), self.owner >= 0
-        steady = jnp.where(counted, steady, -jnp.inf)
-        top = jax.ops.segment_max(lax.stop_gradient(steady).ravel(), owner.ravel(), self.size)
+        by_row = jnp.where(counted, by_row, -jnp.inf)
+        top = jax.ops.segment_max(lax.stop_gradient(by_row).ravel(), owner.ravel(), self.size)
         top = jnp.where(jnp.abs(top) < _SAFE_EXPONENT, 0, top)
-        shifted = jnp.exp(steady - jnp.where(jnp.isfinite(top), top, 0)[owner])
-        return product_or_zero(self._sum(product_or_zero(factor, shifted)), jnp.exp(moving + top))
+        shifted = jnp.exp(by_row - jnp.where(jnp.isfinite(top), top, 0)[owner])
+        return product_or_zero(self._sum(product_or_zero(factor, shifted)), jnp.exp(by_unit + top))
 
     def _logarithm(self, factor: Any, read: _Read) -> Array:
-        if not self._moves(read):
-            return self._sum(_times_log(factor, self._steady(read)))
+        if not self._varies(read):
+            return self._sum(_times_log(factor, self._constant(read)))
         if (whole := self._by_unit(read)) is not None:
             return _times_log(self._sum(factor), whole)
         op, reads = self._step(read)
@@ -151,9 +152,9 @@ class _Rows:
         return op is not None and (op.name == "exp" or self._is_positive(op.inputs[0]))
 
     def total(self, read: _Read, factor: Any) -> Array:
-        """Return for each unit the sum of a variable times a steady factor."""
-        if not self._moves(read):
-            return self._sum(product_or_zero(factor, self._steady(read)))
+        """Return for each unit the sum of a variable times a factor that no effect reaches."""
+        if not self._varies(read):
+            return self._sum(product_or_zero(factor, self._constant(read)))
         if (whole := self._by_unit(read)) is not None:
             return product_or_zero(self._sum(factor), whole)
         op, reads = self._step(read)
@@ -163,21 +164,21 @@ class _Rows:
             return reduce(jnp.add, [self.total(each, sign * factor) for sign, each in signed])
         if name == "exp":
             return self._exponential(factor, first)
-        if name == "div" and not self._moves(last):
-            return self.total(first, factor / self._steady(last))
+        if name == "div" and not self._varies(last):
+            return self.total(first, factor / self._constant(last))
         if name == "mul":
             for one, other in [(first, last), (last, first)]:
-                if not self._moves(one):
-                    return self.total(other, factor * self._steady(one))
+                if not self._varies(one):
+                    return self.total(other, factor * self._constant(one))
             for one, other in [(first, last), (last, first)]:
                 if (whole := self._by_unit(one)) is not None:
                     return product_or_zero(self.total(other, factor), whole)
         if name == "log":
             return self._logarithm(factor, first)
-        if name == "xlogy" and not self._moves(first):
-            return self._logarithm(factor * self._steady(first), last)
+        if name == "xlogy" and not self._varies(first):
+            return self._logarithm(factor * self._constant(first), last)
         if name == "select_n" and first[0] in self.graph.values:
-            which = self._steady(first, known=True)
+            which = self._constant(first, known=True)
             owners = (np.where(which == i, self.owner, -1) for i in range(len(reads) - 1))
             cases = zip(owners, reads[1:], strict=True)
             return reduce(jnp.add, [replace(self, owner=o).total(c, factor) for o, c in cases])
@@ -188,8 +189,8 @@ def sum_ahead(graph: Graph, var: Var, owner: np.ndarray, size: int) -> Var | Non
     """Add to a graph each unit's sum of a term, if that leaves no work by row for the nodes."""
     if owner.size <= size:
         return None
-    moving = [op for op in graph.needed([var]) if not graph.varying.isdisjoint(op.outputs)]
-    variables = list(dict.fromkeys([var, *(v for op in moving for v in op.inputs)]))
+    varying = [op for op in graph.needed([var]) if not graph.varying.isdisjoint(op.outputs)]
+    variables = list(dict.fromkeys([var, *(v for op in varying for v in op.inputs)]))
     steps = repeat(True, _MOST_STEPS)
 
     def summed(*values: Array) -> Array:
