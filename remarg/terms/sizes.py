@@ -14,7 +14,8 @@ Size: TypeAlias = Callable[[int], int]
 
 _SPLIT_FROM = 10_000  # XLA shares longer loops among threads, and an odd one then runs far slower
 _LONG = 2**15  # past this length, padded rows cost more than a compilation now and then
-_STEPS = 4  # lengths in each doubling; the padding is then an eighth on average
+# Lengths in each doubling. Short arrays cost mostly overhead, so they can bear more padding.
+_FEW_STEPS, _STEPS, _FEW_BELOW = 2, 4, 512
 _LEAST = 16
 _SHORT = 4096  # elements; parts below this all take the same time
 _PART_STEP = 16  # parts share a multiple of this, which fills whole vectors
@@ -27,7 +28,8 @@ def even(length: int) -> int:
 
 def rounded(length: int) -> int:
     """Round up to the next of a few lengths. One padded row is always added, so all look alike."""
-    step = max(2 ** (length.bit_length() - 1) // _STEPS, 2) if length else 2
+    steps = _FEW_STEPS if length < _FEW_BELOW else _STEPS
+    step = max(2 ** length.bit_length() // (2 * steps), 2)
     return even(length) if length >= _LONG else (length // step + 1) * step
 
 
