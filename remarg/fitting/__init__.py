@@ -1,1 +1,5 @@
-"""Maximum likelihood, posterior modes and NUTS on a likelihood."""
+"""Maximum likelihood and posterior modes, with their standard errors, intervals and tests.
+
+Begin with `maximum`, which runs a fit. It maximises an `objective` by a `search`, which `starts`
+and `restarts` begin and `convergence` completes, and it returns the `Fit` of `result`.
+"""

@@ -1,93 +1,132 @@
-"""Parameters at the edge of their support, which is infinitely far on the unconstrained scale."""
+"""Estimates at a boundary, which is infinitely far on the unconstrained scale.
 
-from dataclasses import dataclass
+A variance of 0 is an example. These functions take a `Search`, move such a coordinate to where the
+objective has levelled off, and hold it there, so that the others can converge.
+"""
+
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from remarg.fitting.ascent import ascend
-from remarg.fitting.metric import measure
-from remarg.fitting.objective import Objective
-from remarg.integrate.rule import Rule
+from remarg.fitting.ascent import FINE_GAIN, ascend
+from remarg.fitting.curvature import measure
+from remarg.fitting.search import LEVEL, Search
 from remarg.likelihood.total import Point
 
-_STRIDE = 1.5
-_FARTHEST = 60.0
-_LEVEL = 1e-7  # a change in the objective below this is none
+WEAK = 1.0  # a bounded coordinate with a larger standard error may be at a boundary
+_DISTANCES = np.arange(1.5, 60, 1.5)  # on a log or logit scale; exp(-60) is far below rounding
+_ROUNDING = 1e-13  # relative to the value of the objective, which is a long sum
+_LEVEL_STRIDES = 3  # more than these in a row show a limit, and not the top of a peak
+_LOSS = 1e-5  # may be given up to put an estimate on its boundary: under 1% of a standard error
+_RELEASE = 3 * _LOSS  # the gain that frees it again; it is larger, so that the two cannot cycle
+_INWARD_FALL, _OUTWARD_FALL = 0.5, 10 * _LOSS  # end a scan; going in, a peak may lie past a dip
 _RISE = 1e-3  # a change in the objective that is no rounding, and no remnant of a search
-LOSS = 1e-5  # may be given up to put an estimate on its boundary: under 1% of a standard error
+_BACK = 0.1 / 3.0 ** np.arange(8)  # ever smaller fractions of a coordinate, to find a level move
 
 
-@dataclass(frozen=True)
-class Scan:
+class _Scan(NamedTuple):
     """What lies along one coordinate in one direction.
 
     Attributes
     ----------
     best
         The highest point met, the first included.
-    edge
+    plateau
         Where the objective levelled off, if it did. Farther out, gradients lose their digits.
     """
 
     best: Point
-    edge: Point | None
+    plateau: Point | None
 
 
-def scan(objective: Objective, rule: Rule, point: Point, j: int, sign: int, inward: bool) -> Scan:
+def _scan(search: Search, j: int, sign: int, inward: bool = False) -> _Scan:
     """Stride along a coordinate until the objective has fallen away or has levelled off.
 
-    Going `inward` from an edge, a level stretch at the start is passed over.
+    Going `inward` from a boundary, level stretches are passed over.
     """
-    best = last = point
-    edge: Point | None = None
-    level, noise = 0, _LEVEL + 1e-13 * abs(point.value)
-    for distance in np.arange(_STRIDE, _FARTHEST, _STRIDE):
-        z = point.z.copy()
+    best = last = search.point
+    plateau: Point | None = None
+    level, noise = 0, LEVEL + _ROUNDING * abs(best.value)
+    for distance in _DISTANCES:
+        z = search.point.z.copy()
         z[j] += sign * distance
-        new = objective(z, rule, last, gradient=False)
+        new = search.objective(z, search.rule, last, gradient=False)
         best = new if new.value > best.value + noise else best
-        if not new.value > best.value - (0.5 if inward else 10 * LOSS):
-            return Scan(best, None if inward else edge)
-        flat = abs(new.value - last.value) < noise
-        if level and not flat and not inward:
-            return Scan(best, edge)
-        level, last, edge = level + 1 if flat else 0, new, (edge or new) if flat else None
-        if level > 3 and not inward:
-            return Scan(best, edge)
-    return Scan(best, edge)
+        if not new.value > best.value - (_INWARD_FALL if inward else _OUTWARD_FALL):
+            break
+        flat, last = abs(new.value - last.value) < noise, new
+        if inward:
+            continue
+        if flat:
+            level, plateau = level + 1, plateau or new
+        if level > _LEVEL_STRIDES or (level and not flat):
+            break
+    return _Scan(best, plateau)
 
 
-def limit(
-    objective: Objective,
-    rule: Rule,
-    point: Point,
-    j: int,
-    free: np.ndarray,
-    bounded: np.ndarray,
-) -> tuple[Point, np.ndarray] | None:
-    """Follow the profile of a coordinate that may be on its way to infinity with others.
+def update_boundaries(search: Search) -> bool:
+    """Hold the coordinates whose best value is a boundary, and free those whose best is not.
 
-    Return a point farther along that way, and a short move back from it. Return None if the profile
-    falls farther out, or is as high at 0: then the data do not identify the coordinate.
+    Tell whether anything changed.
     """
-    others = free & (np.arange(len(point.z)) != j)
-    axes = np.eye(len(others))[:, others] / np.sqrt(objective.size)
+    changed = False
+    for j in sorted(set(np.flatnonzero(search.at_boundary).tolist()) - search.limits.keys()):
+        best = _scan(search, j, -search.at_boundary[j], inward=True).best
+        if best.value > search.point.value + _RELEASE:
+            search.point, search.at_boundary[j], changed = search.at(best.z), 0, True
+    weak = search.bounded & search.free & (search.curvature.errors > WEAK)
+    for j in np.flatnonzero(weak).tolist():
+        scans = {sign: _scan(search, j, sign) for sign in (-1, 1)}
+        best = max((scan.best for scan in scans.values()), key=lambda point: point.value)
+        lowest = best.value - _LOSS
+        plateaus = {sign: p for sign, (_, p) in scans.items() if p and p.value > lowest}
+        if len(plateaus) == 1:
+            search.at_boundary[j], best = plateaus.popitem()
+        elif plateaus:
+            # Level both ways, like a correlation beside an sd of 0. Hold it where it is, as if at
+            # the nearer boundary, so that the next inward scan crosses the middle of its range.
+            search.at_boundary[j], best = 1 if search.point.z[j] > 0 else -1, search.point
+        if search.at_boundary[j] or best.value > search.point.value + _LOSS:
+            new = search.at(best.z)
+            search.point, changed = new if np.isfinite(new.value) else search.point, True
+    if changed:
+        search.forget_curvature(search.curvature.conditional_errors)
+    return changed
+
+
+def hold_at_limit(search: Search, flat: np.ndarray) -> bool:
+    """Hold the farthest of some `flat` coordinates, if its profile rises to a limit at infinity.
+
+    Others may go to infinity with it, as an intercept does with a coefficient, and then no scan of
+    one coordinate finds the limit. Tell whether it is held. It is not if the profile is as high at
+    0, or falls farther out: then the data do not identify the coordinate.
+    """
+    objective, point, free = search.objective, search.point, search.free
+    if not (flat & free).any():
+        return False
+    j = int(np.argmax(np.where(flat & free, np.abs(point.z), -1)))
+    others = objective.axes[:, free & (np.arange(len(free)) != j)]
 
     def profiled(multiple: float) -> Point:
+        # A coordinate can be fixed exactly, so this needs none of the penalty in `profile`.
         z = point.z.copy()
         z[j] *= multiple
-        start = objective(z, rule, point)
-        if not np.isfinite(start.value):
+        if not np.isfinite((start := search.at(z)).value):
             return start
-        basis = measure(objective, rule, start, axes, bounded, rescale=True).basis
-        # A direction that is flat here would send the others astray.
-        basis = basis / np.maximum(1, np.abs(basis / (1 + np.abs(point.z))[:, None]).max(axis=0))
-        return ascend(objective, rule, start, basis, 1e-7)
+        root = measure(objective, search.rule, start, others, rescale=True).root
+        # A flat direction has a huge column, so keep each step within the coordinates' own sizes.
+        root = root / np.maximum(1, np.abs(root / (1 + np.abs(point.z))[:, None]).max(axis=0))
+        return ascend(partial(objective, rule=search.rule), objective.size, start, root, FINE_GAIN)
 
     if not profiled(0).value < point.value - _RISE:
-        return None
-    for back in 0.1 / 3.0 ** np.arange(8):
+        return False
+    for back in _BACK:
         if (inner := profiled(1 - back)).value > point.value - _RISE:
             break
-    outer = profiled(1 + back)
-    return (outer, inner.z - outer.z) if outer.value > point.value - LOSS else None
+    if not (outer := profiled(1 + back)).value > point.value - _LOSS:
+        return False
+    search.point, search.limits[j] = outer, inner.z - outer.z
+    search.at_boundary[j] = np.sign(point.z[j])
+    search.forget_curvature(np.minimum(search.curvature.conditional_errors, 1 + np.abs(point.z)))
+    return True

@@ -1,52 +1,39 @@
-"""Maximum likelihood and posterior modes."""
+"""Maximum likelihood and posterior modes: the steps of a fit, in order.
+
+It takes a `Likelihood`, and gives a `Fit` or raises an error that says why there is none.
+"""
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
+from jax.typing import ArrayLike
 from tqdm.auto import tqdm
 
 from remarg.errors import FitError, StructureError
+from remarg.fitting.convergence import NEAR, approach, finish, repeat
 from remarg.fitting.estimates import Estimates, jacobian
-from remarg.fitting.metric import LARGE
-from remarg.fitting.objective import Objective
+from remarg.fitting.objective import MOST_NAMED, Objective
 from remarg.fitting.restarts import Restarts
-from remarg.fitting.restricted import Restricted
-from remarg.fitting.result import Fit
-from remarg.fitting.search import CLOSE, Failed, Problem, Search
-from remarg.fitting.starts import climbs, prior_centre
+from remarg.fitting.result import Fit, Method
+from remarg.fitting.search import CLOSE, NotFinite, Search
+from remarg.fitting.starts import prior_centre, rough_searches
 from remarg.frontend.call import unknown_site
-from remarg.frontend.sites import FITTED, Aspect, Support
-from remarg.integrate.rule import Rule
+from remarg.frontend.sites import FITTED, Support
 from remarg.likelihood import form
 from remarg.likelihood.bound import BoundModel
 from remarg.likelihood.covariance import covariances
 from remarg.likelihood.likelihood import Likelihood
-from remarg.likelihood.parameters import Space, unconstrain
-from remarg.likelihood.total import Point, Total
+from remarg.likelihood.parameters import Space, starting_point
+from remarg.likelihood.total import Total
 
-MOST_PARAMETERS = 2000
-_QUIET_SECONDS = 5
-
-
-class _Watched:
-    """An objective that shows its progress once a search has taken a while."""
-
-    def __init__(self, objective: Objective, bar: Any) -> None:
-        self._objective, self._bar = objective, bar
-        self.rules, self.size = objective.rules, objective.size
-
-    def __call__(
-        self, z: np.ndarray, rule: Rule, near: Point | None = None, gradient: bool = True
-    ) -> Point:
-        point = self._objective(z, rule, near, gradient)
-        self._bar.set_postfix_str(f"log likelihood {point.log_likelihood:.3f}", refresh=False)
-        self._bar.update()
-        return point
+_QUIET_SECONDS = 5  # a shorter fit shows no progress bar
+_NEAR_IF_LARGE = 2.0  # standard errors; a large objective is still quadratic that far out
+_NEGLIGIBLE_STEP = CLOSE / 10  # standard errors; a shorter last step is not worth taking
+_PROBES = (1e-9, 0.1)  # moves off the start, where a gradient may vanish by symmetry alone
 
 
-def require_likelihood(lik: Any) -> BoundModel:
+def require_likelihood(lik: object) -> BoundModel:
     """Return the first part of what should be a bound likelihood."""
     if not isinstance(lik, Likelihood):
         raise StructureError(
@@ -56,43 +43,15 @@ def require_likelihood(lik: Any) -> BoundModel:
     return lik.parts[0]
 
 
-def problem(part: BoundModel, space: Space, objective: Objective) -> Problem:
-    sites = space.sites
-    if len(sites) > MOST_PARAMETERS:
-        largest = max(space.layout, key=lambda entry: np.prod(entry[1]))[0]
-        raise FitError(
-            f"The model has {len(sites):,} parameters, most in {largest!r}, and the limit is "
-            f"{MOST_PARAMETERS:,}. Integrate that site out too, or use numpyro's own NUTS or SVI."
-        )
-    labels: list[str] = []
-    for name, free in space.layout:
-        elementwise = free == part.traced.sites[name].shape
-        labels += part.naming.elements(name) if elementwise else [name] * int(np.prod(free))
-
-    def describe(which: np.ndarray) -> str:
-        names = list(dict.fromkeys(np.array(labels)[which]))
-        return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
-
-    return Problem(objective, space.bounded(part), describe)
-
-
-def starting_point(part: BoundModel, space: Space, start: Mapping[str, Any] | None) -> np.ndarray:
-    """Return the user's values where given, a param's initial value, and otherwise zero."""
-    free = part.function({}, part.traced.select(Aspect.FREE, space.names)).on_host({})
-    z = space.join(free)
-    if start is None:
-        return z
-    return unconstrain(part, space, part.values("start", start, space.names, ()), z)
-
-
-def _require_influence(task: Problem, total: Total, z: np.ndarray) -> None:
+def _require_influence(objective: Objective, z: np.ndarray) -> None:
     """Refuse the parameters that change nothing, such as the coefficient of a column of zeros."""
-    points = [total(z + size * np.cos(np.arange(len(z))), total.rules[0]) for size in (1e-9, 0.1)]
+    way = np.cos(np.arange(len(z)))
+    points = [objective.total(z + size * way, objective.rules[0]) for size in _PROBES]
     slopes = [point.gradient for point in points if np.isfinite(point.value)]
     if slopes and (idle := ~np.any(slopes, axis=0)).any():
         raise FitError(
-            f"The data do not identify {task.describe(idle)}: nothing in the likelihood depends on "
-            "it, as when its column is all zeros or no row has its level. Drop it."
+            f"The data do not identify {objective.describe(idle)}: nothing in the likelihood "
+            "depends on it, as when its column is all zeros or no row has its level. Drop it."
         )
 
 
@@ -100,11 +59,11 @@ def _refuse_separation(estimates: Estimates) -> None:
     """Refuse a fit in which half of the estimates are infinite, unless they are logs of sds."""
     if not (running := set(estimates.limits)):
         return
-    start = starting_point(estimates.part, estimates.space, None)
+    start = starting_point(estimates.part, estimates.space)
     for covariance in covariances(estimates.part, estimates.space, start):
         running -= set(np.flatnonzero(covariance.coordinates(start)).tolist())
-    if running and np.mean(infinite := estimates.infinite(estimates.shown) != 0) >= 0.5:
-        rising = ", ".join(np.array(list(estimates.rows))[infinite][:8])
+    if running and np.mean(infinite := estimates.infinite(estimates.shown) != 0) >= 1 / 2:
+        rising = ", ".join(np.array(list(estimates.rows))[infinite][:MOST_NAMED])
         raise FitError(
             f"The likelihood keeps rising as {rising} grows without bound, which leaves little to "
             "estimate. The outcomes are probably separated by a covariate: drop it, or use fit_map "
@@ -112,57 +71,56 @@ def _refuse_separation(estimates: Estimates) -> None:
         )
 
 
-def maximise(
-    part: BoundModel, space: Space, objective: Objective, total: Any, start: Any
-) -> Search:
+def _maximise(objective: Objective, start: object = None) -> Search:
     """Return a finished search, or raise `FitError` or `AccuracyError`."""
-    z = starting_point(part, space, start)
-    with tqdm(desc="fitting", unit=" evaluations", delay=_QUIET_SECONDS, leave=False) as bar:
-        task = problem(part, space, _Watched(objective, bar))
-        try:
-            restarts = Restarts(total.parts, space, z)
-            close = 0.05 if objective.size < LARGE else 2.0
-            tries = form.starts(part)
-            search = climbs(task, z, tries, prior_centre(space) if tries > 1 else None)[0]
-            if not search.point.gradient.all():
-                _require_influence(task, total, z)
-            search = search if start else restarts.whitened(search)
-            search.approach(close)
-            search = restarts.highest(search, close)
-            search.finish()
-        except Failed as failure:
-            _require_influence(task, total, z)
-            total.require(failure.point)
-            raise FitError(
-                "The log likelihood or its gradient is not finite at any starting point that was "
-                f"tried for {space.names}. Give starting values with `start=`."
-            ) from None
+    total, space = objective.total, objective.space
+    z, tries = starting_point(objective.part, space, start), form.starts(objective.part)
+    restarts, close = Restarts(total, z), _NEAR_IF_LARGE if objective.is_large else NEAR
+    objective.bar = tqdm(desc="fitting", unit=" evaluations", delay=_QUIET_SECONDS, leave=False)
+    try:
+        search = rough_searches(objective, z, tries, prior_centre(space) if tries > 1 else None)[0]
+        if not search.point.gradient.all():
+            _require_influence(objective, z)
+        search = search if start else restarts.whitened(search)
+        approach(search, close)
+        search = restarts.highest(search, close)
+        finish(search)
+    except NotFinite as failure:
+        _require_influence(objective, z)
+        total.require(failure.point)
+        raise FitError(
+            "The log likelihood or its gradient is not finite at any starting point that was "
+            f"tried for {space.names}. Give starting values with `start=`."
+        ) from None
+    finally:
+        objective.bar.close()
     total.require(search.point)
-    if search.distance > CLOSE / 10:
-        step = search.metric.step(search.point.gradient)
-        search.point = total.extrapolated(search.point, step, search.distance**2 / 2)
+    if search.distance > _NEGLIGIBLE_STEP:
+        search.point = total.extrapolated(search.point, search.step, search.distance**2 / 2)
     return search
 
 
-def sandwich(total: Total, search: Search, basis: np.ndarray) -> np.ndarray:
-    """Return a root of the cluster-robust covariance, from a root of the model-based one."""
-    point, rule = search.point, search.working
+def _sandwich(search: Search) -> np.ndarray:
+    """Return a root of the cluster-robust covariance V (sum of s s') V.
+
+    V is the model-based covariance, and s is the score of one subject.
+    """
+    total, point, root = search.objective.total, search.point, search.curvature.root
     for site in total.parts.unplaced:
         raise site.refusal("the sandwich estimate of the standard errors")
 
     def terms(z: np.ndarray) -> np.ndarray:
-        return total.contributions(total(z, rule, point, gradient=False))[0]
+        return total.contributions(total(z, search.working, point, gradient=False))[0]
 
-    times = total.contributions(point)[1]
-    if (count := int(total.parts.add_up(np.count_nonzero(times)))) <= basis.shape[1]:
+    _, times = total.contributions(point)
+    if (count := int(total.parts.add_up(np.count_nonzero(times)))) <= root.shape[1]:
         raise FitError(
             f"Robust standard errors need more independent subjects than parameters, but there are "
-            f"{count} for {basis.shape[1]}. Pass robust=False."
+            f"{count} for {root.shape[1]}. Pass robust=False."
         )
-    scores = jacobian(terms, point.z, basis)
-    scores = scores[times > 0] * np.sqrt(times[times > 0, None])
+    scores = jacobian(terms, point.z, root)[times > 0] * np.sqrt(times[times > 0, None])
     values, vectors = np.linalg.eigh(total.parts.add_up(scores.T @ scores))
-    return basis @ vectors * np.sqrt(np.maximum(values, 0))
+    return root @ vectors * np.sqrt(np.maximum(values, 0))
 
 
 def _reml_sites(part: BoundModel, space: Space, reml: str | Iterable[str]) -> tuple[str, ...]:
@@ -170,7 +128,7 @@ def _reml_sites(part: BoundModel, space: Space, reml: str | Iterable[str]) -> tu
     for name in names:
         if name not in space.names:
             raise StructureError(f"In `reml`: {unknown_site(name, space.names, 'parameter')}")
-    real = all(part.traced.sites[name].support == Support.REAL for name in names)
+    real = all(part.sites[name].support == Support.REAL for name in names)
     if not (real and form.is_gaussian_in(part, names)):
         raise StructureError(
             f"REML needs a Gaussian model whose mean is linear in unconstrained {list(names)}. "
@@ -181,77 +139,85 @@ def _reml_sites(part: BoundModel, space: Space, reml: str | Iterable[str]) -> tu
 
 def fit(
     lik: Likelihood,
-    method: str,
-    start: Mapping[str, Any] | None = None,
+    method: Method,
+    start: object = None,
     robust: bool = False,
     reml: str | Iterable[str] = (),
     names: tuple[str, ...] | None = None,
 ) -> Fit:
     """Fit the named sites, or all that there are."""
-    part = lik.parts[0]
+    part = require_likelihood(lik)
     names = part.visible(*FITTED) if names is None else names
     space = Space.of(part, names)
     if method == "ML":
         form.require_integrated(part, names)
     fixed = _reml_sites(part, space, reml) if reml else ()
-    objective, total = objectives(lik, space, method, fixed)
-    search = maximise(part, space, objective, total, start)
-    point, basis = search.point, search.metric.basis
+    objective, _ = objectives(lik, space, method, fixed)
+    search = _maximise(objective, start)
+    point, root = search.point, search.curvature.root
     if robust:
-        basis = sandwich(total, search, basis)
-    elif isinstance(objective, Restricted):
-        basis = objective.decoupled(point, basis)
+        root = _sandwich(search)
+    elif objective.restricted:
+        root = objective.restricted.decoupled(point, root)
     estimates = Estimates(
-        part, names, point.z, basis, search.pinned, lik.parts.per_part, search.limits
+        part, names, point.z, root, search.at_boundary, lik.parts.per_part, search.limits
     )
     _refuse_separation(estimates)
-    method, value = "REML" if fixed else method, float(point.log_likelihood)
-    return Fit(lik, method, value, robust, estimates, search.working, fixed)
+    value = float(point.log_likelihood)
+    return Fit(lik, "REML" if fixed else method, value, robust, estimates, search.working, fixed)
 
 
 def objectives(
-    lik: Likelihood, space: Space, method: str, reml: tuple[str, ...]
-) -> tuple[Any, Total]:
-    """Return what a method maximises, and the total inside it."""
+    lik: Likelihood, space: Space, method: Method, reml: tuple[str, ...]
+) -> tuple[Objective, Total]:
+    """Return what a method maximises, and the total inside it. MAP has a prior and no Jacobian."""
     total = Total(lik.parts, space, (1, 0) if method == "MAP" else None)
-    return Restricted(total, np.isin(space.sites, reml)) if reml else total, total
+    return Objective(total, reml), total
 
 
 def refit(earlier: Fit, lik: Likelihood) -> np.ndarray:
     """Return the estimate for data like those of an earlier fit, starting from what it learnt."""
-    estimates, part = earlier.estimates, lik.parts[0]
-    space = Space.of(part, estimates.fitted)
-    objective, total = objectives(lik, space, earlier.method, earlier.reml)
-    if not estimates.pinned.any():
-        with suppress(FitError, Failed):
-            start = objective(estimates.z, earlier.working)
-            rung = objective.rules.index(earlier.working)
-            search = Search(problem(part, space, objective), start, rung)
-            if earlier.robust or earlier.reml or not search.repeat(estimates.basis):
-                search.approach(0.05)
-                search.finish()
+    estimates, rule = earlier.estimates, earlier.working
+    space = Space.of(lik.parts[0], estimates.fitted)
+    objective, _ = objectives(lik, space, earlier.method, earlier.reml)
+    if not estimates.at_boundary.any():
+        with suppress(FitError):
+            search = Search(objective, objective(estimates.z, rule), rule)
+            # A robust or REML covariance is not the inverse of the objective's curvature.
+            if earlier.robust or earlier.reml or not repeat(search, estimates.basis):
+                approach(search, NEAR)
+                finish(search)
             return search.point.z
-    return maximise(part, space, objective, total, None).point.z
+    return _maximise(objective).point.z
 
 
 def fit_ml(
     lik: Likelihood,
     *,
-    start: Mapping[str, Any] | None = None,
+    start: Mapping[str, ArrayLike] | None = None,
     robust: bool | None = None,
     reml: str | Iterable[str] = (),
 ) -> Fit:
-    """Maximise the marginal likelihood. The priors give the parameters' supports and nothing else.
+    """Maximise the marginal likelihood.
+
+    The priors give the parameters' supports, and have no other bearing on the estimates.
 
     Parameters
     ----------
-    start
+    lik : Likelihood
+        A marginal model, bound to its data.
+    start : dict of str to array_like, optional
         Constrained starting values for some or all sites. None are needed.
-    robust
+    robust : bool, optional
         Whether to give cluster-robust (sandwich) standard errors. By default, only under `weights`.
-    reml
+    reml : str or iterable of str, optional
         For a Gaussian model, the sites of the fixed coefficients: integrate them out too, under a
         flat prior, as ``lmer`` does by default.
+
+    Returns
+    -------
+    Fit
+        The estimates, with their standard errors and the log likelihood.
 
     Raises
     ------
@@ -259,15 +225,56 @@ def fit_ml(
         If there is no maximum, or no single one, or a random effect is not integrated out.
     AccuracyError
         If an integral cannot be verified at the maximum.
+    StructureError
+        If `lik` is not a bound likelihood, or `start` or `reml` does not suit the model.
+
+    See Also
+    --------
+    fit_map : The posterior mode, which exists even where the outcomes are separated.
+    profile : Intervals that suit variances.
+
+    Examples
+    --------
+    >>> import remarg
+    >>> from remarg_models import environment
+    >>> fit = remarg.fit_ml(environment.likelihood())
+    >>> print(f"{fit.params['beta']:.2f} ({fit.se['beta']:.2f})")
+    0.21 (0.13)
     """
     require_likelihood(lik)
     return fit(lik, "ML", start, lik.parts.weighted if robust is None else robust, reml)
 
 
-def fit_map(lik: Likelihood, *, start: Mapping[str, Any] | None = None) -> Fit:
+def fit_map(lik: Likelihood, *, start: Mapping[str, ArrayLike] | None = None) -> Fit:
     """Find the posterior mode on the constrained scale, with no Jacobian, as `AutoDelta` does.
 
-    The standard errors come from the curvature of the log posterior.
+    Parameters
+    ----------
+    lik : Likelihood
+        A marginal model, bound to its data.
+    start : dict of str to array_like, optional
+        Constrained starting values for some or all sites. None are needed.
+
+    Returns
+    -------
+    Fit
+        The mode, with standard errors from the curvature of the log posterior.
+
+    Raises
+    ------
+    FitError
+        If there is no mode, or no single one.
+    AccuracyError
+        If an integral cannot be verified at the mode.
+    StructureError
+        If `lik` is not a bound likelihood, or `start` does not suit the model.
+
+    Examples
+    --------
+    >>> import remarg
+    >>> from remarg_models import environment
+    >>> fit = remarg.fit_map(environment.likelihood())
+    >>> print(fit.method, f"{fit.params['beta']:.2f}")
+    MAP 0.21
     """
-    require_likelihood(lik)
     return fit(lik, "MAP", start)

@@ -1,28 +1,79 @@
-"""What a fitter sees: a smooth function of one vector, on a rule of its choice."""
+"""The function that a search maximises, and what is known about its coordinates.
+
+An `Objective` is made from a `Total`. It takes the unconstrained parameters and a rule, and gives a
+`Point`: the value and the gradient there.
+"""
 
 from collections.abc import Sequence
-from typing import Protocol
+from math import prod
 
 import numpy as np
+from tqdm.auto import tqdm
 
+from remarg.errors import FitError
+from remarg.fitting.restricted import Restricted
 from remarg.integrate.rule import Rule
-from remarg.likelihood.total import Point
+from remarg.likelihood.total import Point, Total
+
+MOST_NAMED = 8  # parameters in one message, which must stay readable
+_MOST_PARAMETERS = 2000  # the curvature is a dense matrix, and each column costs a gradient
+_LARGE = 500  # the size from which a log likelihood is nearly quadratic over a few standard errors
 
 
-class Objective(Protocol):
-    """A function to maximise.
+class Objective:
+    """A log likelihood or log posterior or, given the sites `reml`, a restricted log likelihood.
 
     Attributes
     ----------
     rules
-        Rules in order of cost. The last is verified.
+        In order of cost. The last is verified.
     size
         The number of independent pieces of information, roughly.
+    bounded
+        Which coordinates belong to a constrained parameter, and so are on a log or logit scale.
+    bar
+        A progress bar that counts the evaluations, if one is wanted.
     """
 
-    rules: Sequence[Rule]
-    size: int
+    def __init__(self, total: Total, reml: Sequence[str] = ()) -> None:
+        self.total, self.space, self.part = total, total.space, total.parts[0]
+        if (count := len(self.space.sites)) > _MOST_PARAMETERS:
+            largest, _ = max(self.space.layout, key=lambda entry: prod(entry[1]))
+            raise FitError(
+                f"The model has {count:,} parameters, most in {largest!r}, and the limit is "
+                f"{_MOST_PARAMETERS:,}. Integrate that site out too, or use numpyro's own NUTS or "
+                "SVI."
+            )
+        self.rules, self.size, self.is_large = total.rules, total.size, total.size >= _LARGE
+        self.bounded = self.space.bounded(self.part)
+        self.restricted = Restricted(total, np.isin(self.space.sites, reml)) if reml else None
+        self.bar: tqdm | None = None
 
     def __call__(
         self, z: np.ndarray, rule: Rule, near: Point | None = None, gradient: bool = True
-    ) -> Point: ...
+    ) -> Point:
+        """Evaluate at `z`. The integrators start from what they found at the point `near`."""
+        point = (self.restricted or self.total)(z, rule, near, gradient)
+        if self.bar is not None:
+            self.bar.set_postfix_str(f"log likelihood {point.log_likelihood:.3f}", refresh=False)
+            self.bar.update()
+        return point
+
+    @property
+    def axes(self) -> np.ndarray:
+        """A first guess at a root of the covariance: standard errors of 1 / sqrt(size)."""
+        return np.eye(len(self.bounded)) / np.sqrt(self.size)
+
+    def rules_from(self, rule: Rule) -> Sequence[Rule]:
+        """Return a rule and all that are finer."""
+        return self.rules[self.rules.index(rule) :]
+
+    def describe(self, which: np.ndarray) -> str:
+        """Name the flagged coordinates in a message."""
+        labels: list[str] = []
+        for name, shape in self.space.layout:
+            elementwise = shape == self.part.sites[name].shape
+            labels += self.part.naming.elements(name) if elementwise else [name] * prod(shape)
+        names = list(dict.fromkeys(np.array(labels)[which]))
+        more = len(names) - MOST_NAMED
+        return ", ".join(names[:MOST_NAMED]) + (f" and {more} more" if more > 0 else "")

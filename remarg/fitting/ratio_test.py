@@ -1,4 +1,4 @@
-"""The likelihood-ratio test."""
+"""The likelihood-ratio test: from two fits to a statistic, its reference law and its p-value."""
 
 from dataclasses import dataclass
 from math import comb
@@ -8,19 +8,32 @@ from scipy.special import chdtrc
 
 from remarg.errors import StructureError
 from remarg.fitting.result import Fit
-from remarg.frontend.sites import Aspect, Kind
+from remarg.likelihood.comparison import active_effects, discrete_states, outcome_moments
 
-_UNMOVED = 1e-4  # of a row's log density by one sd of an effect; users write 1e-6 for an sd of 0
+_SAME_SUMS = 1e-9  # relative; the same rows in another order differ only by rounding
+# The searches' errors explain a statistic down to the first, and one up to the second is 0.
+_LEAST_STATISTIC, _ZERO_STATISTIC = -1e-2, 1e-4
 
 
 @dataclass(frozen=True)
 class RatioTest:
-    """Twice the gain in log likelihood, and its p-value.
+    """The result of `lr_test`.
 
     Attributes
     ----------
-    mixture
+    statistic : float
+        Twice the gain in log likelihood.
+    df : int
+        The number of parameters that the larger model adds.
+    p_value : float
+        The probability of a statistic at least as large, under the reference law.
+    mixture : dict of int to float
         The reference law, as the weight of each chi-squared law by its degrees of freedom.
+
+    Examples
+    --------
+    >>> RatioTest(2.706, 1, 0.05, {0: 0.5, 1: 0.5})
+    LR = 2.706, df = 1, p = 0.05, against 0.5 chi2(0) + 0.5 chi2(1)
     """
 
     statistic: float
@@ -31,46 +44,6 @@ class RatioTest:
     def __repr__(self) -> str:
         law = " + ".join(f"{f'{w:g} ' * (w < 1)}chi2({df})" for df, w in self.mixture.items())
         return f"LR = {self.statistic:.3f}, df = {self.df}, p = {self.p_value:.3g}, against {law}"
-
-
-def _classes(fit: Fit) -> int:
-    """Count the states of a unit's discrete effects, over all grouping factors."""
-    traced = fit.likelihood.parts[0].traced
-    discrete = [name for name in traced.named(Kind.EFFECT) if traced.sites[name].is_discrete]
-    return sum(int(traced.known(Aspect.STATES, name) or 1) for name in discrete)
-
-
-def _variances(fit: Fit) -> int:
-    """Count a unit's continuous effects that move the data: not one whose sd is fixed at 0."""
-    part = fit.likelihood.parts[0]
-    traced, terms = part.traced, {i: part.table.terms[i].var for i in part.rows.owners}
-    marks = {
-        (Aspect.REAL, name): var for name, var in traced.select(Aspect.REAL, part.effects).items()
-    }
-    point, before, count = traced.somewhere(marks), traced.somewhere(terms), 0
-    for step in part.table.unit_steps(part.effects):
-        after = traced.somewhere(terms, given={key: point[key] + step[key] for key in point})
-        count += not all(np.allclose(after[i], before[i], _UNMOVED, _UNMOVED, True) for i in terms)
-    return count
-
-
-def _observations(fit: Fit) -> np.ndarray | None:
-    """Return the number, sum and sum of squares of the outcomes that count, if all are known."""
-    sums = np.zeros(3)
-    for part in fit.likelihood.parts:
-        traced, rows = part.traced, part.rows
-        for i, site in rows.sites.items():
-            values, owner = traced.known(Aspect.VALUE, site), rows.owners[i]
-            if (
-                traced.sites[site].kind != Kind.OBSERVED
-                or values is None
-                or values.shape != owner.shape
-            ):
-                return None
-            times = np.append(part.subjects.multipliers, site not in part.repeated)[owner]
-            times = times * rows.counted[i]
-            sums += [np.sum(times * np.where(times > 0, values, 0.0) ** k) for k in range(3)]
-    return sums
 
 
 def _require_comparable(null: Fit, full: Fit) -> None:
@@ -84,14 +57,17 @@ def _require_comparable(null: Fit, full: Fit) -> None:
             "REML fits compare only if their fixed coefficients are the same. Fit both without "
             "`reml`."
         )
-    first, second = _observations(null), _observations(full)
-    if first is not None and second is not None and not np.allclose(first, second, rtol=1e-9):
+    first, second = (
+        np.sum([outcome_moments(part) for part in fit.likelihood.parts], axis=0)
+        for fit in (null, full)
+    )
+    if not np.isnan(first + second).any() and not np.allclose(first, second, rtol=_SAME_SUMS):
         raise StructureError(
             f"The fits are not to the same observations: one has {first[0]:,.0f} that add up to "
             f"{first[1]:.6g}, and the other {second[0]:,.0f} that add up to {second[1]:.6g}. Fit "
             "both to the same rows, with the same `counts`."
         )
-    if _classes(null) != _classes(full):
+    if discrete_states(null.likelihood.parts[0]) != discrete_states(full.likelihood.parts[0]):
         raise StructureError(
             "The fits differ in their latent classes, and then the statistic has no chi-squared "
             "law. Compare their BIC, or simulate the statistic with remarg.simulate."
@@ -107,24 +83,52 @@ def lr_test(null: Fit, full: Fit, *, variances: int | None = None) -> RatioTest:
 
     Parameters
     ----------
-    variances
+    null, full : Fit
+        Two results of `fit_ml` on the same observations, in either order.
+    variances : int, optional
         How many of the added parameters are on a boundary under the null. By default, the number
         of continuous effects that the larger model adds.
+
+    Returns
+    -------
+    RatioTest
+        With the attributes `statistic`, `df`, `p_value` and `mixture`.
+
+    Raises
+    ------
+    StructureError
+        If neither model can contain the other; if the fits differ in their observations, their
+        latent classes or their REML coefficients; if one is weighted or is not from `fit_ml`; or
+        if `variances` is out of range.
+
+    Examples
+    --------
+    >>> import remarg
+    >>> from remarg_models import environment
+    >>> fit = remarg.fit_ml(environment.likelihood())
+    >>> from numpyro.handlers import substitute
+    >>> model = substitute(environment.model, {"beta": 0.0})
+    >>> null = remarg.marginalize(model, "u", counts=environment.COUNTS).bind(**environment.data())
+    >>> test = remarg.lr_test(remarg.fit_ml(null), fit)
+    >>> print(f"{test.statistic:.1f} on {test.df} df, p = {test.p_value:.2f}")
+    2.6 on 1 df, p = 0.11
     """
     _require_comparable(null, full)
     null, full = sorted((null, full), key=lambda fit: fit.df)
     df, statistic = full.df - null.df, 2 * (full.log_likelihood - null.log_likelihood)
-    if df == 0 or statistic < -1e-2:
+    if df == 0 or statistic < _LEAST_STATISTIC:
         raise StructureError(
             "Neither model contains the other: the larger must have more parameters, and a log "
             "likelihood at least as high. Compare their AIC instead."
         )
-    effects = int(np.clip(_variances(full) - _variances(null), 0, df))
-    added = effects if variances is None else variances
+    effects = active_effects(full.likelihood.parts[0]) - active_effects(null.likelihood.parts[0])
+    added = int(np.clip(effects, 0, df)) if variances is None else variances
     if added not in range(df + 1):
         raise StructureError(f"`variances` must be from 0 to {df}, the number of added parameters.")
-    edges = added if added == df else min(added, 1)
-    mixture = {df - edges + k: comb(edges, k) / 2**edges for k in range(edges + 1)}
-    statistic = statistic if statistic > 1e-4 else 0.0
+    # Independent variances give a binomial mixture. With covariances too, the law for one added
+    # effect is an equal mixture of df - 1 and df, which bounds the law for several.
+    bounds = added if added == df else min(added, 1)
+    mixture = {df - bounds + k: comb(bounds, k) / 2**bounds for k in range(bounds + 1)}
+    statistic = statistic if statistic > _ZERO_STATISTIC else 0.0
     tails = [w * (chdtrc(k, statistic) if k else statistic == 0) for k, w in mixture.items()]
     return RatioTest(statistic, df, float(sum(tails)), mixture)

@@ -1,21 +1,25 @@
-"""The result of a fit."""
+"""The result of a fit: from the `Estimates` that a search found to the numbers that users read."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from html import escape
 from numbers import Real
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 from scipy.special import ndtri
 
 from remarg.errors import StructureError
-from remarg.fitting.estimates import Estimates, jacobian
+from remarg.fitting.estimates import Estimates, Function, jacobian
 from remarg.integrate.rule import Rule
+from remarg.ir.types import AnyArray
 from remarg.likelihood.likelihood import Likelihood
 from remarg.likelihood.noted_table import NotedTable
+from remarg.likelihood.parameters import flatten, unflatten
+
+Method = Literal["ML", "REML", "MAP", "plug-in", "complete-data"]
 
 
 def quantile(level: float) -> float:
@@ -29,26 +33,52 @@ def quantile(level: float) -> float:
 class Fit:
     """Estimates at a maximum, with standard errors from the observed information.
 
+    `fit_ml`, `fit_map` and `fit_variant` return one. It prints as its `summary`.
+
     Attributes
     ----------
-    likelihood
+    likelihood : Likelihood
         What was fitted.
-    method
-        "ML", "REML", "MAP", "plug-in" or "complete-data".
-    log_likelihood
+    method : {"ML", "REML", "MAP", "plug-in", "complete-data"}
+        What was maximised.
+    log_likelihood : float
         At the estimates, without the priors. Under REML, the restricted log likelihood.
-    robust
+    robust : bool
         Whether the standard errors are the cluster-robust (sandwich) ones.
-    converged
+    reml : tuple of str
+        The sites of the coefficients that REML integrated out.
+    converged : bool
         Always true: a search that does not converge raises `FitError`.
+    params, se : dict of str to numpy.ndarray
+        The estimates and their standard errors, by site.
+    cov : pandas.DataFrame
+        The covariance of the estimates.
+    boundary : tuple of str
+        The sites with an estimate at a boundary.
+    df : int
+        The number of free parameters.
+    aic, bic : float
+        Akaike's and Schwarz's information criteria.
+
+    Examples
+    --------
+    >>> import remarg
+    >>> from remarg_models import environment
+    >>> fit = remarg.fit_ml(environment.likelihood())
+    >>> print(f"{fit.params['sigma']:.1f} ({fit.se['sigma']:.1f})")
+    2.9 (0.2)
+    >>> fit.df, round(fit.aic), fit.boundary
+    (3, 2527, ())
+    >>> list(fit.cov.columns)
+    ['alpha', 'beta', 'sigma']
     """
 
     likelihood: Likelihood
-    method: str
+    method: Method
     log_likelihood: float
     robust: bool
-    estimates: Estimates = field(repr=False)
-    working: Rule = field(repr=False)
+    estimates: Estimates
+    working: Rule
     reml: tuple[str, ...] = ()
     converged: bool = True
 
@@ -57,31 +87,28 @@ class Fit:
         return self.estimates.values(self.estimates.z)
 
     @cached_property
-    def _se(self) -> dict[str, np.ndarray]:
-        def flat(z: np.ndarray) -> np.ndarray:
-            return np.concatenate([np.zeros(0), *map(np.ravel, self.estimates.values(z).values())])
-
-        ends = np.cumsum([value.size for value in self._params.values()], dtype=int)
-        pieces = zip(
-            self._params.items(), np.split(self.estimates.errors(flat), ends), strict=False
-        )
-        return {name: errors.reshape(value.shape) for (name, value), errors in pieces}
+    def _se(self) -> Mapping[str, AnyArray]:
+        errors = self.estimates.errors(lambda z: flatten(self.estimates.values(z).values()))
+        return unflatten(errors, [(name, value.shape) for name, value in self._params.items()])
 
     @property
-    def params(self) -> dict[str, Any]:
-        """The estimates by site, on the constrained scale, as a copy."""
+    def params(self) -> dict[str, np.ndarray]:
+        """The estimates by site, on the constrained scale, as a copy.
+
+        Deterministic sites are included if they depend on the parameters and on no effect.
+        """
         return {name: np.array(value)[()] for name, value in self._params.items()}
 
     @property
-    def se(self) -> dict[str, Any]:
+    def se(self) -> dict[str, np.ndarray]:
         """The standard errors by site; NaN for an estimate on the boundary."""
         return {name: np.array(value)[()] for name, value in self._se.items()}
 
     @property
     def boundary(self) -> tuple[str, ...]:
-        """The sites that have an estimate on the edge of their support, or an infinite one."""
+        """The sites that have an estimate on the boundary of their support, or an infinite one."""
         estimates = self.estimates
-        names = list(estimates.space.sites[estimates.pinned != 0])
+        names = list(estimates.space.sites[estimates.at_boundary != 0])
         if estimates.limits:
             pairs = zip(estimates.rows.values(), estimates.infinite(estimates.shown), strict=True)
             names += [name for (name, _), sign in pairs if sign and name in estimates.fitted]
@@ -103,21 +130,23 @@ class Fit:
 
     @property
     def aic(self) -> float:
+        """Akaike's criterion, ``-2 * log_likelihood + 2 * df``."""
         return -2 * self.log_likelihood + 2 * self.df
 
     @property
     def bic(self) -> float:
-        """With n the number of subjects that have an observation, after `counts`.
+        """Schwarz's criterion, ``-2 * log_likelihood + log(n) * df``.
 
-        A crossed design may be a single block, so there n counts the levels of the largest factor.
+        Here n is the number of subjects that have an observation, after `counts`. A crossed design
+        may be a single block, so there n counts the levels of the largest factor.
         """
         parts = self.likelihood.parts
         people = parts.people
-        if parts[0].table.grouping.crossed:
+        if parts[0].is_crossed:
             people = max(people, parts.add_up(sum(part.levels for part in parts)))
         return -2 * self.log_likelihood + float(np.log(people)) * self.df
 
-    def _table(self, function: Any, labels: Any, level: float) -> NotedTable:
+    def _table(self, function: Function, labels: list[str], level: float) -> NotedTable:
         estimates, limits = self.estimates, self.estimates.interval(function, quantile(level))
         signs = estimates.infinite(function)
         values = np.where(signs, np.copysign(np.inf, signs), function(estimates.z))
@@ -129,25 +158,72 @@ class Fit:
 
         An interval is taken on the unconstrained scale and mapped back. Correlations stand in
         place of the entries of a Cholesky factor.
+
+        Parameters
+        ----------
+        level : float, optional
+            The confidence level, between 0 and 1.
+
+        Returns
+        -------
+        pandas.DataFrame
+            The columns "estimate", "se", "lower" and "upper", with a row for each element of each
+            site. An estimate at a boundary has NaN in the last three. Notes print below the table.
+
+        Raises
+        ------
+        StructureError
+            If `level` is out of range.
+
+        Examples
+        --------
+        >>> import remarg
+        >>> from remarg_models import environment
+        >>> fit = remarg.fit_ml(environment.likelihood())
+        >>> fit.summary().loc["sigma"].round(1).to_dict()
+        {'estimate': 2.9, 'se': 0.2, 'lower': 2.4, 'upper': 3.3}
         """
         estimates = self.estimates
         table = self._table(estimates.shown, list(estimates.rows), level)
         robust = "; cluster-robust standard errors" * self.robust
         notes = [f"{100 * level:g}% Wald intervals{robust}."]
-        if self.boundary:
-            notes.append(
-                f"On the boundary, so without a standard error: {', '.join(self.boundary)}."
-            )
+        if boundary := self.boundary:
+            notes.append(f"On the boundary, so without a standard error: {', '.join(boundary)}.")
         if weak := dict.fromkeys(estimates.space.sites[estimates.weak]):
             notes.append(f"Weakly determined, so prefer remarg.profile: {', '.join(weak)}.")
         return table.noted(notes)
 
     def derive(
-        self, function: Callable[[dict[str, Any]], Any], level: float = 0.95
+        self, function: Callable[[dict[str, np.ndarray]], Any], level: float = 0.95
     ) -> pd.DataFrame:
         """Tabulate a function of the parameters, with standard errors by the delta method.
 
-        The function takes a dict like `params`, and returns a number, an array or a dict of them.
+        Parameters
+        ----------
+        function : callable
+            Takes a dict like `params`, and returns a number, an array or a dict of them.
+        level : float, optional
+            The confidence level, between 0 and 1.
+
+        Returns
+        -------
+        pandas.DataFrame
+            The columns of `summary`, with a row for each number that `function` returns.
+
+        Raises
+        ------
+        StructureError
+            If `function` gives NaN or no real number at the estimates, or `level` is out of range.
+
+        Examples
+        --------
+        >>> import remarg
+        >>> from remarg_models import environment
+        >>> fit = remarg.fit_ml(environment.likelihood())
+        >>> import numpy as np
+        >>> table = fit.derive(lambda params: {"odds ratio": np.exp(params["beta"])})
+        >>> table.loc["odds ratio"].round(1).to_dict()
+        {'estimate': 1.2, 'se': 0.2, 'lower': 1.0, 'upper': 1.6}
         """
 
         def named(z: np.ndarray) -> Mapping[str, Any]:
@@ -161,7 +237,7 @@ class Fit:
         ]
 
         def flat(z: np.ndarray) -> np.ndarray:
-            return np.concatenate([np.zeros(0), *map(np.ravel, named(z).values())])
+            return flatten(named(z).values())
 
         at_estimates = flat(self.estimates.z)
         if at_estimates.dtype.kind != "f" or np.isnan(at_estimates).any():
@@ -183,7 +259,7 @@ class Fit:
         return f"<p>{'<br>'.join(map(escape, self._heading()))}</p>{self.summary()._repr_html_()}"
 
 
-def require_fit(fit: Any) -> Fit:
+def require_fit(fit: object) -> Fit:
     """Refuse anything but a fit of the marginal likelihood."""
     if not isinstance(fit, Fit) or fit.method not in ("ML", "REML", "MAP"):
         what = f"a {fit.method} fit" if isinstance(fit, Fit) else type(fit).__name__

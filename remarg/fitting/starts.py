@@ -1,25 +1,37 @@
-"""Where a search begins: the first point with a finite value, and the best of several."""
+"""Where a search begins: the first point with a finite value, and the best of several.
 
-from collections.abc import Sequence
+It takes an objective and a starting point, and gives searches that have made a rough ascent.
+"""
 
 import numpy as np
 from scipy.optimize import minimize
 
-from remarg.fitting.metric import Metric, measure
+from remarg.fitting.ascent import ROUGH_GAIN
+from remarg.fitting.curvature import Curvature, measure
 from remarg.fitting.objective import Objective
-from remarg.fitting.search import Failed, Problem, Search
+from remarg.fitting.search import FAR_STEPS, NotFinite, Search
 from remarg.likelihood.parameters import Space
-from remarg.likelihood.total import Point
 
 _MOST_CENTRED = 30  # parameters; the prior's mode is found by differences, one at a time
+_PRIOR_TOL, _IMPROPER = 1e-2, 1e6  # a start needs no precision, and past this it is no mode
+_SAME_START = 0.5  # in every coordinate; so near a start is not worth another search
+# Moves off a start that is not finite. The tiny ones suit a coefficient of a huge covariate.
+_JITTERS = [0.1] * 3 + [1.0] * 8 + [1e-4, 1e-8, 1e-12]
+_HIGHER = 0.05  # by which a later search must beat an earlier one: more than a rough ascent leaves
 
 
-def _first_point(objective: Objective, starts: Sequence[np.ndarray]) -> tuple[Point, int]:
-    for rung in sorted({0, len(objective.rules) - 1}):
-        for z in starts:
-            if np.isfinite((point := objective(z, objective.rules[rung])).value):
-                return point, rung
-    raise Failed(objective(starts[0], objective.rules[-1]))
+def _first_search(objective: Objective, start: np.ndarray, rng: np.random.Generator) -> Search:
+    """Begin at or near `start`, on the cheapest rule or else the verified one."""
+    # Most moves are upwards, since a sum of coefficients often has to be positive.
+    nearby = [
+        start + size * np.abs(rng.normal(size=len(start))) * (-1) ** (i % 4 == 3)
+        for i, size in enumerate(_JITTERS)
+    ]
+    for rule in dict.fromkeys([objective.rules[0], objective.rules[-1]]):
+        for z in [start, *nearby]:
+            if np.isfinite((point := objective(z, rule)).value):
+                return Search(objective, point, rule)
+    raise NotFinite(objective(start, objective.rules[-1]))
 
 
 def prior_centre(space: Space) -> np.ndarray | None:
@@ -28,49 +40,32 @@ def prior_centre(space: Space) -> np.ndarray | None:
     if not 0 < size <= _MOST_CENTRED:
         return None
     with np.errstate(all="ignore"):
-        found = minimize(
-            lambda z: -space.log_prior(z) - space.log_jacobian(z), np.zeros(size), tol=1e-2
-        )
-    return found.x if np.all(np.abs(found.x) < 1e6) else None
+        found = minimize(lambda z: -space.log_density(z), np.zeros(size), tol=_PRIOR_TOL)
+    return found.x if np.all(np.abs(found.x) < _IMPROPER) else None
 
 
-def climbs(
-    problem: Problem, start: np.ndarray, tries: int, centre: np.ndarray | None = None
+def rough_searches(
+    objective: Objective, start: np.ndarray, tries: int, centre: np.ndarray | None = None
 ) -> list[Search]:
-    """Return several rough searches, one of them from `start`, with the best first.
-
-    Parameters
-    ----------
-    centre
-        Another start that is worth a climb.
-    """
-    objective, rng = problem.objective, np.random.default_rng(0)
-    sizes = [0.1] * 3 + [1.0] * 8 + [1e-4, 1e-8, 1e-12]
-    nearby = [
-        start + size * np.abs(rng.normal(size=len(start))) * (-1) ** (i % 4 == 3)
-        for i, size in enumerate(sizes)
-    ]
-    best = Search(problem, *_first_point(objective, [start, *nearby]))
-    best.ascend(1.0 if tries == 1 else 1e-2)
+    """Return searches from `start`, from `centre` and from random points, with the best first."""
+    rng = np.random.default_rng(0)
+    best = _first_search(objective, start, rng)
     if tries == 1:
+        best.ascend(gain=1)  # there is nothing to rank, and Newton's method does the rest
         return [best]
+    best.ascend(ROUGH_GAIN)
     first, searches = best.point, [best]
-    axes = np.eye(len(start)) / np.sqrt(objective.size)
-    local = measure(objective, best.rule, first, axes, problem.bounded, rescale=True)
+    local = measure(objective, best.rule, first, objective.axes, rescale=True)
     # A parameter's natural size: its estimate, or what one subject alone would say of it.
-    alone = local.conditional_errors * np.sqrt(objective.size)
-    scale = np.where(
-        problem.bounded, 1.0, np.maximum(np.abs(first.z - start), np.minimum(alone, 1))
-    )
+    alone = np.minimum(local.conditional_errors * np.sqrt(objective.size), 1)
+    scale = np.where(objective.bounded, 1.0, np.maximum(np.abs(first.z - start), alone))
     for attempt in range(1, tries):
         z = (first.z if attempt % 2 else start) + scale * rng.normal(size=len(start))
-        if attempt == 1 and centre is not None and not np.allclose(centre, start, atol=0.5):
+        if attempt == 1 and centre is not None and not np.allclose(centre, start, atol=_SAME_START):
             z = centre
-        point = objective(z, best.rule)
-        if np.isfinite(point.value):
-            other = Search(problem, point, best.rung)
-            other.metric = Metric(axes * scale, np.zeros(0))
-            other.ascend(1e-2, most=60)
-            best = other if other.point.value > best.point.value + 0.05 else best
+        if other := best.branch(z):
+            other.curvature = Curvature(objective.axes * scale)
+            other.ascend(ROUGH_GAIN, FAR_STEPS)
+            best = other if other.point.value > best.point.value + _HIGHER else best
             searches.append(other)
     return sorted(searches, key=lambda search: search is not best)

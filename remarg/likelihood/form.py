@@ -1,6 +1,10 @@
-"""What a model's program says about the shape of its likelihood."""
+"""What a model's program says about the shape of its likelihood.
 
-from collections.abc import Collection
+Each function takes a bound model and evaluates nothing. It tells a fit how many starts to try,
+whether REML applies, or that a random effect was left among the parameters.
+"""
+
+from collections.abc import Collection, Iterable
 
 from remarg.errors import FitError
 from remarg.frontend.sites import FITTED, Aspect, Kind, Support
@@ -10,10 +14,21 @@ from remarg.proof.concavity import is_concave
 from remarg.proof.degree import degrees
 from remarg.proof.units import Role
 
-_WAVES = ("sin", "cos", "tan")
-_CURVES = ("exp", "expm1", "logistic", "pow", "tanh")
-_FEW_ELEMENTS = 300_000
+_PERIODIC = ("sin", "cos", "tan")
+_CURVES = ("exp", "expm1", "logistic", "pow", "tanh")  # what nonlinear means are made of
+_FEW_ELEMENTS = 300_000  # up to this much work in an evaluation, further starts cost little
 _MANY_STARTS, _FEW_STARTS = 12, 4  # where an evaluation has few elements, and where it has more
+_NODES, _MOST_DIMS = 3, 4  # a cheap rule has about _NODES ** dim nodes, until it is no product
+
+
+def _terms(part: BoundModel, *roles: Role) -> list[Var]:
+    return [term.var for term in part.table.terms if term.role in roles]
+
+
+def _unconstrained(part: BoundModel, names: Iterable[str]) -> dict[str, Var]:
+    """Return the values of those of some sites whose support is the real line."""
+    real = [name for name in names if part.sites[name].support == Support.REAL]
+    return part.traced.select(Aspect.VALUE, real)
 
 
 def _predictors(graph: Graph, sources: Collection[Var], terms: list[Var]) -> set[Var]:
@@ -22,68 +37,58 @@ def _predictors(graph: Graph, sources: Collection[Var], terms: list[Var]) -> set
     for op in graph.needed(terms, sources):
         nonlinear = any(degree.get(var, 0) > 1 for var in op.outputs)
         for var in op.inputs if nonlinear else ():
+            # Go back through shifts and scalings, so that x and -x count as one predictor.
             while degree.get(var) == 1 and var not in sources:
                 inputs = [v for v in graph.producer[var].inputs if degree.get(v)]
                 if len(inputs) > 1:
                     break
                 var = inputs[0]
-            found |= {var} if degree.get(var) == 1 else set()
+            if degree.get(var) == 1:
+                found.add(var)
     return found
 
 
 def starts(part: BoundModel) -> int:
     """Return how many starts a search deserves: one, if the model has the form of a GLMM."""
-    traced, graph = part.traced, part.traced.graph
-    terms = [part.table.terms[i].var for i in part.table.numbers([Role.DATA])]
-    values = traced.select(Aspect.VALUE, traced.named(*FITTED))
-    real = [var for name, var in values.items() if traced.sites[name].support == Support.REAL]
-    sources = {*real, *traced.select(Aspect.VALUE, part.effects).values()}
-    ops = graph.needed(terms, [*sources, *values.values()])
-    # A constrained parameter that bends a whole column, as a rate does, is no mere scale.
-    bent = graph.reached(set(values.values()) - sources)
-    curves = [op for op in ops if op.name in _CURVES and op.outputs[0] in bent]
-    curves = [
-        op for op in curves if graph.size(op.outputs[0]) > sum(map(graph.size, values.values()))
-    ]
-    linear, integrators = graph.reached(sources), part.integrals.marginal.integrators
-    plain = (
+    traced, graph, terms = part.traced, part.traced.graph, _terms(part, Role.DATA)
+    parameters = set(traced.select(Aspect.VALUE, part.named(*FITTED)).values())
+    sources = set(_unconstrained(part, part.named(*FITTED)).values())
+    sources |= set(traced.select(Aspect.VALUE, part.effects).values())
+    ops = graph.needed(terms, sources | parameters)
+    # A constrained parameter that goes through a curve on a whole column, as a rate of decay does,
+    # is no mere scale. A link function is no such curve, since the linear predictor reaches it too.
+    outside_predictor = graph.reached(parameters - sources) - graph.reached(sources)
+    curves = {op.outputs[0] for op in ops if op.name in _CURVES} & outside_predictor
+    integrators = part.integrals.marginal.integrators
+    is_glmm = (
         len(_predictors(graph, sources, terms)) <= 1
-        and all(op.outputs[0] in linear for op in curves)
-        and not any(op.name in _WAVES for op in ops)
+        and all(graph.size(var) <= sum(map(graph.size, parameters)) for var in curves)
+        and not any(op.name in _PERIODIC for op in ops)
         and not (integrators and traced.select(Aspect.CODE, part.effects))
     )
     work = sum(graph.size(op.outputs[0]) for op in ops if op.outputs[0] in graph.varying)
     for integrator in integrators:
-        work *= 3 ** min(integrator.dim, 4)
-    return 1 if plain else _MANY_STARTS if work < _FEW_ELEMENTS else _FEW_STARTS
+        work *= _NODES ** min(integrator.dim, _MOST_DIMS)
+    return 1 if is_glmm else _MANY_STARTS if work < _FEW_ELEMENTS else _FEW_STARTS
 
 
 def posterior_starts(part: BoundModel) -> int:
     """Return how many starts the posterior deserves, whose priors may add modes of their own."""
-    traced = part.traced
-    real = [
-        name for name in part.visible(Kind.PARAMETER) if traced.sites[name].support == Support.REAL
-    ]
+    traced, real = part.traced, _unconstrained(part, part.visible(Kind.PARAMETER))
     priors = traced.select(Aspect.PRIOR, real)
-    single = all(
-        is_concave(traced.graph, [traced.vars[Aspect.VALUE, n]], [priors[n]]) for n in real
-    )
+    single = all(is_concave(traced.graph, [var], [priors[name]]) for name, var in real.items())
     return max(starts(part), 1 if single else _FEW_STARTS)
 
 
 def require_integrated(part: BoundModel, names: Collection[str]) -> None:
     """Refuse to maximise over a random effect, whose prior the likelihood would ignore."""
-    traced, graph = part.traced, part.traced.graph
-    terms = [part.table.terms[i].var for i in part.table.numbers([Role.DATA, Role.PRIOR])]
-    values = traced.select(Aspect.VALUE, names)
-    for name, var in values.items():
-        reached = graph.reached([var])
-        governed = [
-            n for n, v in traced.select(Aspect.PRIOR, names).items() if v in reached and n != name
-        ]
+    traced, terms = part.traced, _terms(part, Role.DATA, Role.PRIOR)
+    priors = traced.select(Aspect.PRIOR, names)
+    for name, var in traced.select(Aspect.VALUE, names).items():
+        reached = traced.graph.reached([var])
+        governed = [other for other, prior in priors.items() if prior in reached and other != name]
         ignored = governed and reached.isdisjoint(terms)
-        effect = governed[0] if ignored else _scaled_vector(part, name, values)
-        if effect is not None:
+        for effect in governed if ignored else _scaled_vectors(part, name, names):
             raise FitError(
                 f"Site {effect!r} is a random effect governed by {name!r}, but it is not "
                 "integrated out, and maximum likelihood would ignore its distribution. Add it to "
@@ -91,30 +96,21 @@ def require_integrated(part: BoundModel, names: Collection[str]) -> None:
             )
 
 
-def _scaled_vector(part: BoundModel, scale: str, values: dict[str, Var]) -> str | None:
-    """Return a vector that enters only as a multiple of a scale: a non-centred effect."""
-    traced, graph = part.traced, part.traced.graph
-    if traced.sites[scale].support != Support.BOUNDED or graph.size(values[scale]) > 1:
-        return None
-    terms = [part.table.terms[i].var for i in part.table.numbers([Role.DATA])]
-    uses = [op for op in graph.needed(terms) if values[scale] in op.inputs]
+def _scaled_vectors(part: BoundModel, scale: str, names: Collection[str]) -> list[str]:
+    """Return the vectors that a scale does nothing but multiply: non-centred effects."""
+    graph, value = part.traced.graph, part.traced.vars[Aspect.VALUE, scale]
+    if part.sites[scale].support != Support.BOUNDED or graph.size(value) > 1:
+        return []
+    uses = [op for op in graph.needed(_terms(part, Role.DATA)) if value in op.inputs]
     if len(uses) != 1 or uses[0].name != "mul":
-        return None
-    for name, var in values.items():
-        if (
-            var in uses[0].inputs
-            and graph.size(var) > 1
-            and traced.sites[name].support == Support.REAL
-        ):
-            return name
-    return None
+        return []
+    real = _unconstrained(part, names)
+    return [name for name, var in real.items() if var in uses[0].inputs and graph.size(var) > 1]
 
 
 def is_gaussian_in(part: BoundModel, names: Collection[str]) -> bool:
     """Tell whether the log density is quadratic in the effects and these parameters together."""
-    traced = part.traced
-    sources = [*traced.select(Aspect.VALUE, names).values()]
-    sources += [var for name in part.effects for var in traced.sources(name)]
-    degree = degrees(traced.graph, sources)
-    terms = part.table.numbers([Role.DATA, Role.PRIOR])
-    return all(degree.get(part.table.terms[i].var, 0) <= 2 for i in terms)
+    sources = [*part.traced.select(Aspect.VALUE, names).values()]
+    sources += [var for name in part.effects for var in part.traced.sources(name)]
+    degree = degrees(part.traced.graph, sources)
+    return all(degree.get(var, 0) <= 2 for var in _terms(part, Role.DATA, Role.PRIOR))

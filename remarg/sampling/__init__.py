@@ -1,1 +1,5 @@
-"""NUTS on the marginal posterior."""
+"""NUTS on the marginal posterior.
+
+Begin with `run`. It finds the posterior's `modes`, picks a `cheap_rule`, makes the `potential`, and
+runs the `chains` in it after their `warmup`.
+"""

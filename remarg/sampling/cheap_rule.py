@@ -1,4 +1,8 @@
-"""The cheapest rule on which the chains still sample the right posterior."""
+"""The cheapest rule on which the chains still sample the right posterior.
+
+It takes points that stand for the posterior and its tails, and gives the first rule whose error is
+nearly constant over them. A constant error changes only the normalising constant.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -9,16 +13,21 @@ from remarg.integrate.rule import Rule, cheapest
 from remarg.likelihood.total import Point, Total
 
 # The sd over the posterior of the rule's error in the log likelihood. It bounds the shift of any
-# posterior mean, in posterior sds.
+# posterior mean, in posterior sds. Aiming lower makes it rare that a run must be repeated.
 AIMED, ALLOWED = 0.025, 0.05
 _DISTANCES = (3.0, 4.5, 6.5, 10.0)  # from the centre of the draws, in sds
-_SPENT = 12.0  # a point this far below the mode in log posterior is in no tail that is reported
-_MOST_RAYS = 8  # each way
+_NEGLIGIBLE = 12.0  # a point this far below the mode in log posterior is in no reported tail
+_MOST_RAYS = 8  # each way, since every point on one costs a verified evaluation
+# Below this many subjects, the errors of a reference with this tolerance add up to too little to
+# matter beside those bounds.
+_FEW_SUBJECTS, _REFERENCE_TOL = 1e4, 1e-4
 
 
-def _reference(total: Total) -> Rule:
+def _reference(total: Total, z: np.ndarray, near: Point) -> Point:
+    """Return the verified value with which a cheap rule's is compared."""
     verified = total.rules[-1]
-    return replace(verified, tol=max(verified.tol, 1e-4 if total.size < 1e4 else 0))
+    tol = max(verified.tol, _REFERENCE_TOL if total.size < _FEW_SUBJECTS else 0)
+    return total(z, replace(verified, tol=tol), near, gradient=False)
 
 
 def tail_points(
@@ -36,8 +45,8 @@ def tail_points(
         ray = root @ root[j] / np.linalg.norm(root[j])  # coordinate j, and the others given it
         for sign in (-1, 1):
             for distance in _DISTANCES:
-                point = total(centre + sign * distance * ray, _reference(total), mode, False)
-                if not point.value > mode.value - _SPENT:
+                point = _reference(total, centre + sign * distance * ray, mode)
+                if not point.value > mode.value - _NEGLIGIBLE:
                     break
                 yield distance, point
 
@@ -47,32 +56,32 @@ def choose(
     points: np.ndarray,
     tails: Sequence[tuple[float, Point]],
     near: Point,
-    first: int,
+    first: Rule,
     bound: float,
-) -> tuple[int, float]:
+) -> tuple[Rule, float]:
     """Return the first rule from `first` whose error hardly varies over the points, and its sd.
 
-    In the tails the error may grow with the distance, at the rate that `ALLOWED` sets.
+    That sd must be below `bound` for `first`, and below `AIMED` for any other rule. In the tails
+    the error may grow with the distance, at the rate that `ALLOWED` sets.
     """
-    verified = len(total.rules) - 1
-    if first == verified:
+    if first == total.rules[-1]:
         return first, 0.0
-    truths = [total(z, _reference(total), near, gradient=False) for z in points]
-    if 2 * sum(np.isfinite(point.value) for point in truths) < len(truths):
+    truths = [_reference(total, z, near) for z in points]
+    finite = [point for point in truths if np.isfinite(point.value)]
+    if 2 * len(finite) < len(truths):
         total.require(min(truths, key=lambda point: point.value))
-    truths = [point for point in truths if np.isfinite(point.value)]
-    spreads = {verified: 0.0}
+    sds = {total.rules[-1]: 0.0}
 
-    def is_good_enough(number: int) -> bool:
+    def is_good_enough(rule: Rule) -> bool:
         def error(truth: Point) -> float:
-            return total(truth.z, total.rules[number], near, False).value - truth.value
+            return total(truth.z, rule, near, gradient=False).value - truth.value
 
-        if not np.isfinite(errors := list(map(error, truths))).all():
+        if not np.isfinite(errors := list(map(error, finite))).all():
             return False
-        spreads[number], offset = float(np.std(errors, ddof=1)), np.mean(errors)
-        return spreads[number] < (bound if number == first else min(bound, AIMED)) and all(
+        sds[rule], offset = float(np.std(errors, ddof=1)), np.mean(errors)
+        return sds[rule] < (bound if rule == first else AIMED) and all(
             abs(error(truth) - offset) < ALLOWED * distance for distance, truth in tails
         )
 
-    chosen = cheapest(range(first, verified + 1), is_good_enough)
-    return chosen, spreads[chosen]
+    chosen = cheapest(total.rules[total.rules.index(first) :], is_good_enough)
+    return chosen, sds[chosen]

@@ -1,39 +1,45 @@
-"""Draws of the parameters from the marginal posterior."""
+"""Draws of the parameters from the marginal posterior: the steps of a run, in order.
 
+`sample` takes the parts of a likelihood and the sampler's `Settings`, and gives a `Run`.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 import numpy as np
+from tqdm.auto import tqdm
 
 from remarg.errors import AccuracyError, FitError
-from remarg.fitting.maximum import problem, starting_point
-from remarg.fitting.search import Failed
-from remarg.fitting.starts import climbs
 from remarg.frontend.sites import Kind
-from remarg.likelihood import form
+from remarg.integrate.rule import Rule
 from remarg.likelihood.parameters import Space
 from remarg.likelihood.parts import Parts
 from remarg.likelihood.total import Point, Total
-from remarg.sampling import chains, cheap_rule
-from remarg.sampling.chains import BLOCK
-from remarg.sampling.cheap_rule import AIMED, ALLOWED, tail_points
-from remarg.sampling.modes import Mode, along_axes, distinct, finished, mirrored
-from remarg.sampling.potential import Potential, target_of
-from remarg.sampling.warmup import Ensemble
+from remarg.sampling.chains import BLOCK, compile_ahead
+from remarg.sampling.cheap_rule import AIMED, ALLOWED, choose, tail_points
+from remarg.sampling.modes import find_modes
+from remarg.sampling.potential import Potential, potential_about
+from remarg.sampling.warmup import Ensemble, dispersed
 
+# The points at which a rule is checked, before a run and after it. Each costs a verified value.
 _PROBES, _CHECKS = 6, 12
-_CAREFUL = 0.97
+_PROBE_SPREAD = 1.2  # sds: a little wider than Laplace's approximation, whose tails are too light
+_FAR_OUT = 2.5  # times as far as the probes, which covers nearly all of the draws to come
+_CAREFUL = 0.97  # the acceptance rate after a divergence, which calls for small steps
+_LEAST_VARIANCE = 1e-12  # gives a direction in which the draws did not move a length
 
 
 @dataclass(frozen=True)
 class Settings:
+    """The arguments of `nuts` that bear on the chains."""
+
     seed: int
     chains: int
     samples: int
     acceptance: float
     max_tree_depth: int
-    start: Any
+    start: object
 
 
 @dataclass(frozen=True)
@@ -42,39 +48,28 @@ class Run:
 
     params: dict[str, np.ndarray]
     stats: dict[str, np.ndarray]
-    facts: dict[str, Any]
+    facts: dict[str, object]
 
 
-def _guess(total: Total, start: Any) -> tuple[list[Mode], bool]:
-    """Return the posterior's modes or, failing that, a plain start; and whether they are modes."""
-    part, space = total.parts[0], total.space
-    task, z = problem(part, space, total), starting_point(part, space, start)
-    try:
-        best, *others = climbs(task, z, form.posterior_starts(part))
-    except Failed as failure:
-        total.require(failure.point)
-        raise FitError(
-            "The log posterior or its gradient is not finite at any starting point that was tried. "
-            "Give starting values with `start=`."
-        ) from None
-    if (first := finished(best)) is None:
-        return [Mode(best.first, np.eye(len(z)) / np.sqrt(total.size))], False
-    others += along_axes(best, space) if others else []
-    return distinct(space, first, [*others, *mirrored(best, space.sites)]), True
+def _rule_for_draws(
+    total: Total, potential: Potential, t: np.ndarray, modes: np.ndarray, near: Point
+) -> tuple[Rule, float]:
+    """Return the rule that draws `t` about some `modes` need, and the sd of its error.
+
+    It is checked at a few of the draws, and in the tails about the mode that has the most.
+    """
+    picks = np.linspace(0, len(t) - 1, _CHECKS).astype(int)
+    points = np.array([potential.position(modes[i], t[i]) for i in picks])
+    k = int(np.bincount(modes).argmax())
+    main, tails = t[modes == k], []
+    if not potential.rule.verify and len(main) > t.shape[1]:
+        values, vectors = np.linalg.eigh(np.atleast_2d(np.cov(main.T)))
+        root = potential.roots[k] @ vectors * np.sqrt(np.maximum(values, _LEAST_VARIANCE))
+        tails = list(tail_points(total, potential.position(k, main.mean(axis=0)), root, near))
+    return choose(total, points, tails, near, potential.rule, ALLOWED)
 
 
-def _beyond(
-    total: Total, target: Potential, k: int, t: np.ndarray, mode: Point, rung: int
-) -> list[tuple[float, Point]]:
-    """Return points in the tails of the draws `t` about mode k, unless the rule is verified."""
-    if total.rules[rung].verify or len(t) <= t.shape[1]:
-        return []
-    values, vectors = np.linalg.eigh(np.atleast_2d(np.cov(t.T)))
-    root = target.basis[k] @ vectors * np.sqrt(np.maximum(values, 1e-12))
-    return list(tail_points(total, target.position(k, t.mean(axis=0)), root, mode))
-
-
-def sample(parts: Parts, settings: Settings, bar: Any, meanwhile: Any) -> Run:
+def sample(parts: Parts, settings: Settings, bar: tqdm, meanwhile: Callable[[list], object]) -> Run:
     """Run NUTS on a cheap rule, and again more carefully if the draws show it was not enough.
 
     Parameters
@@ -86,48 +81,44 @@ def sample(parts: Parts, settings: Settings, bar: Any, meanwhile: Any) -> Run:
     if not space.layout:
         raise FitError("The model has no parameters to sample. Use lik.effects() for the effects.")
     total, rng = Total(parts, space, (1, 1)), np.random.default_rng(settings.seed)
-    modes, trusted = _guess(total, settings.start)
-    half = rng.standard_normal((_PROBES // 2, len(space.sites)))
-    rung, around = 0, []
-    for each in modes:
-        mode = each.point
-        around.append(mode.z + np.concatenate([1.2 * half, -1.2 * half]) @ each.basis.T)
-        tails = list(tail_points(total, mode.z, each.basis, mode)) if trusted else []
-        rung, _ = cheap_rule.choose(total, around[-1], tails, mode, rung, AIMED)
-    modes = [replace(m, point=total(m.point.z, total.rules[rung], m.point)) for m in modes]
-    mode, probes, points = modes[0].point, around[0], [each.point for each in modes]
-    target = target_of(total, modes, total.rules[rung], settings.max_tree_depth)
+    modes, trusted = find_modes(total, settings.start)
+
+    half = _PROBE_SPREAD * rng.standard_normal((_PROBES // 2, len(space.sites)))
+    rule, probes = total.rules[0], np.concatenate([half, -half])
+    for point, root in modes:
+        tails = list(tail_points(total, point.z, root, point)) if trusted else []
+        rule, _ = choose(total, point.z + probes @ root.T, tails, point, rule, AIMED)
+    modes = [mode._replace(point=total(mode.point.z, rule, mode.point)) for mode in modes]
+    potential = potential_about(total, modes, rule, settings.max_tree_depth)
+    plausible = [space.params(potential.position(0, _FAR_OUT * t)) for t in probes]
+
     acceptance, blocks = settings.acceptance, -(-settings.samples // BLOCK)
+    # Chains that start in different modes show by R-hat if they fail to move between them.
+    homes = [chain % len(modes) for chain in range(settings.chains)]
     while True:
-        target = replace(target, rule=total.rules[rung])
-        ensemble = Ensemble(total, target, points, settings.chains, rng, bar)
-        compiling = chains.compile_ahead(target, ensemble.states[0])
-        meanwhile([space.params(mode.z + 2.5 * (z - mode.z)) for z in probes])
+        states = [dispersed(total, potential, modes[k].point, k, rng) for k in homes]
+        compiling = compile_ahead(potential, states[0])
+        meanwhile(plausible)
         compiling.result()
         bar.total += blocks * BLOCK
+        ensemble = Ensemble(potential, states, rng, bar)
         kept = ensemble.warm_up(acceptance, trusted)
         draws = ensemble.run(blocks, stop_if_divergent=acceptance < _CAREFUL)
         draws = jax.tree.map(lambda a: a[:, : settings.samples], draws)
-        target = ensemble.target
+        potential = ensemble.potential
         if draws["diverging"].any() and acceptance < _CAREFUL:
             acceptance, trusted = _CAREFUL, False
             continue
-        t, which = draws.pop("t").reshape(-1, len(mode.z)), draws.pop("mode").ravel()
-        picks = np.linspace(0, len(t) - 1, _CHECKS).astype(int)
-        chosen = np.array([target.position(which[i], t[i]) for i in picks])
-        main = t[which == np.bincount(which).argmax()]
-        tails = _beyond(total, target, int(np.bincount(which).argmax()), main, mode, rung)
-        enough, spread = cheap_rule.choose(total, chosen, tails, mode, rung, ALLOWED)
-        if enough == rung:
+        t, which = np.concatenate(draws.pop("t")), draws.pop("mode").ravel()
+        rule, error = _rule_for_draws(total, potential, t, which, modes[0].point)
+        if rule == potential.rule:
             break
-        rung = enough
+        potential = replace(potential, rule=rule)
+
     if not np.isfinite(draws["lp"]).all():
         raise AccuracyError("The log posterior is not finite at some of the draws.")
     params = draws.pop("params")
     stats = draws | {"step_size": np.full(draws["lp"].shape, ensemble.step_size)}
-    facts = {
-        "adaptation": "inverse Hessian" if kept else "full",
-        "rule_error_sd": spread,
-        "modes": len(modes),
-    }
+    adaptation = "inverse Hessian" if kept else "full"
+    facts = {"adaptation": adaptation, "rule_error_sd": error, "modes": len(modes)}
     return Run(params, stats, facts)
