@@ -14,6 +14,7 @@ from remarg.integrate.rule import Rule
 from remarg.likelihood.total import Point
 
 TINY = 1e-300  # stands for 0 in a denominator
+_ROUNDING = 1e-16  # a smaller singular value of a correlation's root cannot be told from 0
 _FLAT = 1e-6  # a relative curvature below this is lost in the error of the differences
 # Steps in standard errors. A one-sided difference has the larger truncation error.
 _CENTRAL_STEP, _FORWARD_STEP = 0.01, 0.003
@@ -71,7 +72,7 @@ class Curvature(NamedTuple):
         free = errors > 0
         vectors, values, _ = np.linalg.svd(self.root[free] / errors[free, None])
         inflation = np.zeros(len(errors))
-        inflation[free] = np.linalg.norm(vectors / np.maximum(values, 1e-16), axis=1)  # rounding
+        inflation[free] = np.linalg.norm(vectors / np.maximum(values, _ROUNDING), axis=1)
         return inflation
 
 

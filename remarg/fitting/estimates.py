@@ -25,7 +25,7 @@ _HELD = 1e-4  # of a value's change on leaving a boundary: a smaller standard er
 _FOLLOWING = 0.1  # a value that moves by more of its standard error goes to the limit too
 # A value diverges if its next step is at least this share of its last, and this share of itself.
 # The steps towards a finite limit shrink faster.
-_UNSHRINKING, _GROWING = 0.9, 1e-3
+_KEPT, _GROWING = 0.9, 1e-3
 Function = Callable[[np.ndarray], np.ndarray]
 
 
@@ -107,10 +107,8 @@ class Estimates:
         for back in [*self.limits.values(), *-np.diag(alone)[alone != 0]]:
             with np.errstate(all="ignore"):
                 behind, ahead = here - function(self.z + back), function(self.z - back) - here
-            unshrinking = np.abs(ahead) > _UNSHRINKING * np.abs(behind)
-            signs = np.where(
-                unshrinking & (ahead * here > _GROWING * here**2), np.sign(here), signs
-            )
+            growing = (np.abs(ahead) > _KEPT * np.abs(behind)) & (ahead * here > _GROWING * here**2)
+            signs = np.where(growing, np.sign(here), signs)
         return signs * np.isnan(self.errors(function)) if signs.any() else signs
 
     @cached_property

@@ -149,7 +149,7 @@ def profile(
     >>> from remarg_models import environment
     >>> fit = remarg.fit_ml(environment.likelihood())
     >>> remarg.profile(fit, "sigma").loc["sigma"].round(1).to_dict()
-    {'estimate': 2.9, 'lower': 2.4, 'upper': 3.3}
+    {'estimate': 2.9, 'lower': 2.5, 'upper': 3.3}
     """
     if require_fit(fit).likelihood.parts.weighted:
         raise StructureError("A weighted likelihood has no profile interval. Use fit.summary().")

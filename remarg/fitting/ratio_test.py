@@ -46,6 +46,10 @@ class RatioTest:
         return f"LR = {self.statistic:.3f}, df = {self.df}, p = {self.p_value:.3g}, against {law}"
 
 
+def _moments(fit: Fit) -> np.ndarray:
+    return np.sum([outcome_moments(part) for part in fit.likelihood.parts], axis=0)
+
+
 def _require_comparable(null: Fit, full: Fit) -> None:
     for fit in (null, full):
         if not isinstance(fit, Fit) or fit.method not in ("ML", "REML"):
@@ -57,10 +61,7 @@ def _require_comparable(null: Fit, full: Fit) -> None:
             "REML fits compare only if their fixed coefficients are the same. Fit both without "
             "`reml`."
         )
-    first, second = (
-        np.sum([outcome_moments(part) for part in fit.likelihood.parts], axis=0)
-        for fit in (null, full)
-    )
+    first, second = _moments(null), _moments(full)
     if not np.isnan(first + second).any() and not np.allclose(first, second, rtol=_SAME_SUMS):
         raise StructureError(
             f"The fits are not to the same observations: one has {first[0]:,.0f} that add up to "

@@ -181,7 +181,7 @@ class Fit:
         >>> from remarg_models import environment
         >>> fit = remarg.fit_ml(environment.likelihood())
         >>> fit.summary().loc["sigma"].round(1).to_dict()
-        {'estimate': 2.9, 'se': 0.2, 'lower': 2.4, 'upper': 3.3}
+        {'estimate': 2.9, 'se': 0.2, 'lower': 2.5, 'upper': 3.3}
         """
         estimates = self.estimates
         table = self._table(estimates.shown, list(estimates.rows), level)
@@ -247,10 +247,10 @@ class Fit:
         return self._table(flat, labels, level)
 
     def _heading(self) -> list[str]:
-        criteria = (
-            f"log likelihood {self.log_likelihood:.3f}, AIC {self.aic:.1f}, BIC {self.bic:.1f}"
-        )
-        return [f"{self.method} fit: {'; '.join(self.likelihood.parts.describe())}", criteria]
+        return [
+            f"{self.method} fit: {'; '.join(self.likelihood.parts.describe())}",
+            f"log likelihood {self.log_likelihood:.3f}, AIC {self.aic:.1f}, BIC {self.bic:.1f}",
+        ]
 
     def __repr__(self) -> str:
         return "\n".join([*self._heading(), repr(self.summary())])

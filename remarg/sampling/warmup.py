@@ -14,8 +14,7 @@ from tqdm.auto import tqdm
 
 from remarg.errors import FitError
 from remarg.likelihood.total import Point, Total
-from remarg.sampling import chains
-from remarg.sampling.chains import BLOCK, Draws, State
+from remarg.sampling.chains import BLOCK, Draws, State, advance
 from remarg.sampling.potential import Potential
 
 # In blocks: a short tuning, and the windows after each of which the covariance is estimated again.
@@ -75,9 +74,7 @@ class Ensemble:
         """Return the draws of some blocks, by chain and draw."""
         runs = []
         for left in reversed(range(blocks)):
-            self.states, draws = chains.advance(
-                self.potential, self.states, self.step_size, self.rng
-            )
+            self.states, draws = advance(self.potential, self.states, self.step_size, self.rng)
             self.bar.update(BLOCK)
             runs.append(draws)
             if stop_if_divergent and draws["diverging"].any():
