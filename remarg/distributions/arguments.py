@@ -1,17 +1,20 @@
-"""Conversion of a distribution's arguments, so that known values can be checked."""
+"""Conversion of a distribution's arguments, so that known values can be checked.
+
+Takes what the user gave, and returns arrays, or raises with the argument and the offending entry.
+"""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-ArrayLike = jax.typing.ArrayLike | Sequence[Any]
-Numbers = np.ndarray | jax.Array
+from remarg.ir.types import AnyArray
+
+ArrayLike = jax.typing.ArrayLike | Sequence
 
 
-def as_numbers(value: ArrayLike, name: str) -> Numbers:
+def as_numbers(value: ArrayLike, name: str) -> AnyArray:
     """Return a numpy array where the value is known, and a JAX array where it is traced.
 
     Inside a trace every ``jax.numpy`` call returns a tracer, so data can be checked only for
@@ -26,7 +29,7 @@ def as_numbers(value: ArrayLike, name: str) -> Numbers:
     return array
 
 
-def require(holds: Numbers | np.bool_, values: Numbers, message: str) -> None:
+def require(holds: AnyArray | np.bool_, values: AnyArray, message: str) -> None:
     """Raise `ValueError` with the first offending element, unless the condition is traced."""
     if isinstance(holds, jax.Array) or holds.all():
         return

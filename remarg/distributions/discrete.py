@@ -1,8 +1,11 @@
-"""A distribution on a finite set of numbers."""
+"""A distribution on a finite set of numbers.
+
+Takes the numbers and their probabilities. As an effect's prior it is summed over exactly.
+"""
 
 import copy
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -31,12 +34,9 @@ class FiniteSet(constraints.Constraint):
         return f"FiniteSet(values={self.values})"
 
     def feasible_like(self, prototype: ArrayLike) -> jax.Array:
-        first = self.values[..., 0]
-        return jnp.broadcast_to(
-            first, jnp.broadcast_shapes(first.shape, jnp.asarray(prototype).shape)
-        )
+        return jnp.broadcast_arrays(self.values[..., 0], jnp.asarray(prototype))[0]
 
-    def tree_flatten(self) -> tuple[tuple[jax.Array], tuple[tuple[str], dict[str, Any]]]:
+    def tree_flatten(self) -> tuple[tuple[jax.Array], tuple[tuple[str], dict[str, object]]]:
         return (self.values,), (("values",), {})
 
 
@@ -53,24 +53,33 @@ class Discrete(Distribution):
     probs : array_like, shape (..., K)
         Their probabilities, which sum to one over the last axis.
     validate_args : bool, optional
-        As in numpyro.
+        Whether to check the arguments, and the values given to `log_prob`. As in numpyro.
+
+    Raises
+    ------
+    ValueError
+        If the shapes do not match or, when validating, a point is not finite or the probabilities
+        are negative or do not sum to one.
+    TypeError
+        If an argument does not hold numbers.
 
     Examples
     --------
+    >>> from remarg import Discrete
     >>> effect = Discrete([-0.5, 1.5], [0.5, 0.5])
     >>> float(effect.mean), float(effect.variance)
     (0.5, 1.0)
+    >>> round(float(effect.log_prob(1.5)), 4)
+    -0.6931
     """
 
-    arg_constraints: ClassVar[dict[str, Any]] = {
+    arg_constraints: ClassVar[dict[str, object]] = {
         "values": constraints.real_vector,
         "probs": constraints.simplex,
     }
     pytree_data_fields = ("_values", "_probs")
     has_enumerate_support = True
 
-    _values: jax.Array
-    _probs: jax.Array
     _validate_args: bool
 
     def __init__(
@@ -106,17 +115,33 @@ class Discrete(Distribution):
 
     @constraints.dependent_property(is_discrete=True, event_dim=0)
     def support(self) -> FiniteSet:
+        """The set of the points, as a numpyro constraint."""
         return FiniteSet(self._values)
 
     @property
     def mean(self) -> jax.Array:
+        """The mean, of shape ``batch_shape``."""
         return (self.probs * self.values).sum(axis=-1)
 
     @property
     def variance(self) -> jax.Array:
+        """The variance, of shape ``batch_shape``."""
         return (self.probs * (self.values - self.mean[..., None]) ** 2).sum(axis=-1)
 
     def sample(self, key: jax.Array, sample_shape: tuple[int, ...] = ()) -> jax.Array:
+        """Draw points at random.
+
+        Parameters
+        ----------
+        key : jax.Array
+            A JAX random key.
+        sample_shape : tuple of int, default ()
+            The shape of the independent draws.
+
+        Returns
+        -------
+        jax.Array, shape ``sample_shape + batch_shape``
+        """
         shape = self.shape(sample_shape)
         index = jax.random.categorical(key, jnp.log(self.probs), shape=shape)
         values = jnp.broadcast_to(self.values, shape + self.values.shape[-1:])
@@ -124,16 +149,50 @@ class Discrete(Distribution):
 
     @validate_sample
     def log_prob(self, value: ArrayLike) -> jax.Array:
+        """Return the log probability of each value.
+
+        Parameters
+        ----------
+        value : array_like
+            Numbers that broadcast against ``batch_shape``.
+
+        Returns
+        -------
+        jax.Array
+            Minus infinity for a number that is not exactly one of the points.
+        """
         matches = jnp.asarray(value)[..., None] == self.values
         return jnp.log(jnp.where(matches, self.probs, 0.0).sum(axis=-1))
 
     def enumerate_support(self, expand: bool = True) -> jax.Array:
-        """Return the points on a leading axis. A repeated point is listed each time."""
+        """Return the points on a leading axis. A repeated point is listed each time.
+
+        Parameters
+        ----------
+        expand : bool, default True
+            Whether to broadcast the points to the whole batch.
+
+        Returns
+        -------
+        jax.Array, shape ``(K,) + batch_shape``
+            Unless `expand`, an axis along which the points do not vary may have length 1.
+        """
         values = self.values if expand else self._values
         shape = (1,) * (len(self.batch_shape) + 1 - values.ndim) + values.shape
         return jnp.moveaxis(values.reshape(shape), -1, 0)
 
     def expand(self, batch_shape: Sequence[int]) -> "Discrete":
+        """Return the same distribution with a larger batch shape.
+
+        Parameters
+        ----------
+        batch_shape : sequence of int
+            A shape to which the present one broadcasts.
+
+        Returns
+        -------
+        Discrete
+        """
         # numpyro's wrapper can enumerate only a support that the whole batch shares.
         expanded = copy.copy(self)
         expanded._batch_shape = super().expand(batch_shape).batch_shape

@@ -1,4 +1,8 @@
-"""An event time given by its hazard, with censoring and delayed entry."""
+"""An event time given by its hazard, with censoring and delayed entry.
+
+Takes a log hazard as a function of time. Gives the likelihood of observed times, survival
+probabilities and draws, with the cumulative hazard integrated by a `TimeRule`.
+"""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -10,13 +14,14 @@ import numpy as np
 from jax.tree_util import Partial
 from numpyro.distributions import Distribution, constraints
 
-from remarg.distributions.arguments import ArrayLike, Numbers, as_numbers, common_shape, require
+from remarg.distributions.arguments import ArrayLike, as_numbers, common_shape, require
 from remarg.distributions.time_rule import TimeRule, positive_time
+from remarg.ir.types import AnyArray
 
 # Sampling walks through the decades of time, so that no unit of time is assumed.
 FIRST_DECADE, LAST_DECADE = -30, 30
-EARLIEST_DRAW = 1e-250
-BISECTIONS = 52
+EARLIEST_DRAW = 1e-250  # stands for a time of 0, which has no logarithm to bisect
+BISECTIONS = 52  # one for each bit of a float64's fraction
 
 # The decade, its two ends, the hazard still to accumulate at its start, and who is done.
 Search = tuple[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array]
@@ -52,7 +57,15 @@ class EventTime(Distribution):
     nodes : int, default 32
         Quadrature nodes from each break to the next.
     validate_args : bool, optional
-        As in numpyro.
+        Whether to check the arguments, and the times given to `log_prob`. As in numpyro.
+
+    Raises
+    ------
+    TypeError
+        If `log_hazard` is not callable, or another argument does not hold numbers.
+    ValueError
+        If the shapes do not broadcast, `nodes` is not a positive integer or, when validating,
+        `event` is not 0 or 1, or a time is negative or out of order.
 
     Notes
     -----
@@ -66,6 +79,8 @@ class EventTime(Distribution):
 
     Examples
     --------
+    >>> import jax.numpy as jnp
+    >>> from remarg import EventTime
     >>> weibull = EventTime(lambda t: jnp.log(0.5) - 0.5 * jnp.log(t), event=[1, 0])
     >>> [round(float(x), 4) for x in weibull.log_prob(4.0)]
     [-3.3863, -2.0]
@@ -73,13 +88,6 @@ class EventTime(Distribution):
 
     pytree_data_fields = ("log_hazard", "event", "entry", "upper", "breaks")
     pytree_aux_fields = ("_rule",)
-
-    log_hazard: Partial
-    event: Numbers
-    entry: Numbers
-    upper: Numbers | None
-    breaks: Numbers | None
-    _rule: TimeRule
 
     def __init__(
         self,
@@ -99,32 +107,88 @@ class EventTime(Distribution):
             )
         if not isinstance(nodes, Integral) or nodes < 1:
             raise ValueError(f"`nodes` must be a positive integer; got {nodes!r}.")
-        self.log_hazard = log_hazard if isinstance(log_hazard, Partial) else Partial(log_hazard)
-        self.event = as_numbers(event, "event")
-        self.entry = as_numbers(entry, "entry")
-        self.upper = None if upper is None else as_numbers(upper, "upper")
-        self.breaks = None if breaks is None else as_numbers(breaks, "breaks")
+        hazard = log_hazard if isinstance(log_hazard, Partial) else Partial(log_hazard)
+        self.log_hazard: Partial = hazard
+        self.event: AnyArray = as_numbers(event, "event")
+        self.entry: AnyArray = as_numbers(entry, "entry")
+        self.upper: AnyArray | None = None if upper is None else as_numbers(upper, "upper")
+        self.breaks: AnyArray | None = None if breaks is None else as_numbers(breaks, "breaks")
         if self.breaks is not None and not self.breaks.shape:
             self.breaks = self.breaks[None]
-        self._rule = TimeRule(int(nodes))
+        self._rule: TimeRule = TimeRule(int(nodes))
         super().__init__(batch_shape=self._find_batch_shape(), validate_args=validate_args)
         if self._validate_args:
             self._check_data()
 
     @constraints.dependent_property(is_discrete=False, event_dim=0)
     def support(self) -> constraints.Constraint:
+        """The times from ``entry`` on."""
         return constraints.greater_than_eq(self.entry)
 
     def cumulative_hazard(self, value: ArrayLike) -> jax.Array:
-        """Return the integral of the hazard from ``entry`` to a finite time; 0 before entry."""
+        """Return the integral of the hazard from ``entry`` to each time.
+
+        Parameters
+        ----------
+        value : array_like
+            Finite times, which broadcast against ``batch_shape``.
+
+        Returns
+        -------
+        jax.Array
+            The cumulative hazard, which is 0 before entry.
+
+        Examples
+        --------
+        >>> from remarg import EventTime
+        >>> unit = EventTime(lambda t: 0 * t)  # a hazard of 1
+        >>> round(float(unit.cumulative_hazard(2.0)), 4)
+        2.0
+        """
         return self._integrate(self.entry, self._as_times(value), self._rule)
 
     def log_survival(self, value: ArrayLike) -> jax.Array:
-        """Return the log probability of no event by a finite time, given none by ``entry``."""
+        """Return the log probability of no event by each time, given none by ``entry``.
+
+        Parameters
+        ----------
+        value : array_like
+            Finite times, which broadcast against ``batch_shape``.
+
+        Returns
+        -------
+        jax.Array
+            Minus the cumulative hazard.
+
+        Examples
+        --------
+        >>> from remarg import EventTime
+        >>> unit = EventTime(lambda t: 0 * t)  # a hazard of 1
+        >>> round(float(unit.log_survival(2.0)), 4)
+        -2.0
+        """
         return -self.cumulative_hazard(value)
 
     def cdf(self, value: ArrayLike) -> jax.Array:
-        """Return the probability of the event by a finite time, given none by ``entry``."""
+        """Return the probability of the event by each time, given none by ``entry``.
+
+        Parameters
+        ----------
+        value : array_like
+            Finite times, which broadcast against ``batch_shape``.
+
+        Returns
+        -------
+        jax.Array
+            One minus the probability of survival.
+
+        Examples
+        --------
+        >>> from remarg import EventTime
+        >>> unit = EventTime(lambda t: 0 * t)  # a hazard of 1
+        >>> round(float(unit.cdf(2.0)), 4)
+        0.8647
+        """
         return -jnp.expm1(self.log_survival(value))
 
     def cumulative_incidence(
@@ -134,6 +198,25 @@ class EventTime(Distribution):
 
         Given no event of any cause by ``start``, it is the integral from there to ``stop`` of
         :math:`h(t) \exp(-\sum_k H_k(\text{start}, t))`, over this cause and its ``rivals``.
+
+        Parameters
+        ----------
+        start, stop : array_like
+            Finite times. `stop` must broadcast to the shape of `start` and the batch.
+        rivals : sequence of EventTime
+            The competing causes.
+
+        Returns
+        -------
+        jax.Array
+            The cumulative incidence of this cause.
+
+        Examples
+        --------
+        >>> from remarg import EventTime
+        >>> unit = EventTime(lambda t: 0 * t)  # a hazard of 1
+        >>> round(float(unit.cumulative_incidence(0.0, 1.0, [unit])), 4)
+        0.4323
         """
         causes = [self, *rivals]
         shape = jnp.broadcast_shapes(*(law.batch_shape for law in causes), np.shape(start))
@@ -146,13 +229,54 @@ class EventTime(Distribution):
         return jnp.exp(log_weights + jnp.asarray(self.log_hazard(times)) - passed).sum(axis=0)
 
     def log_prob(self, value: ArrayLike) -> jax.Array:
-        """Return the log likelihood of the observed times, with their censoring."""
+        """Return the log likelihood of the observed times, with their censoring.
+
+        Parameters
+        ----------
+        value : array_like
+            Finite times, which broadcast against ``batch_shape``.
+
+        Returns
+        -------
+        jax.Array
+            Minus infinity for a time before ``entry``, or for an event after ``upper``.
+
+        Raises
+        ------
+        ValueError
+            When validating, if a time is infinite or the shapes do not broadcast.
+
+        Examples
+        --------
+        >>> from remarg import EventTime
+        >>> unit = EventTime(lambda t: 0 * t)  # a hazard of 1
+        >>> round(float(unit.log_prob(2.0)), 4)
+        -2.0
+        """
         if self._validate_args:
             self._check_times(as_numbers(value, "value"))
         return self._log_prob(self._as_times(value), self._rule)
 
     def integration_error(self, value: ArrayLike) -> jax.Array:
-        """Return how far each entry of `log_prob` is from its value by a much finer rule."""
+        """Return how far each entry of `log_prob` is from its value by a much finer rule.
+
+        Parameters
+        ----------
+        value : array_like
+            Finite times, which broadcast against ``batch_shape``.
+
+        Returns
+        -------
+        jax.Array
+            Absolute differences. Large ones call for ``breaks`` or more ``nodes``.
+
+        Examples
+        --------
+        >>> from remarg import EventTime
+        >>> unit = EventTime(lambda t: 0 * t)  # a hazard of 1
+        >>> round(float(unit.integration_error(2.0)), 4)
+        0.0
+        """
         time = self._as_times(value)
         coarse, fine = (self._log_prob(time, rule) for rule in (self._rule, self._rule.refined()))
         return jnp.where(coarse == fine, 0.0, jnp.abs(coarse - fine))
@@ -160,11 +284,32 @@ class EventTime(Distribution):
     def sample(self, key: jax.Array, sample_shape: tuple[int, ...] = ()) -> jax.Array:
         """Draw uncensored event times after ``entry``, ignoring ``event`` and ``upper``.
 
-        A draw is ``inf`` where the hazard has not accumulated enough by time 1e30.
+        Parameters
+        ----------
+        key : jax.Array
+            A JAX random key.
+        sample_shape : tuple of int, default ()
+            The shape of the independent draws.
+
+        Returns
+        -------
+        jax.Array, shape ``sample_shape + batch_shape``
+            A draw is ``inf`` where the hazard has not accumulated enough by time 1e30.
         """
         return self._time_of(jax.random.exponential(key, self.shape(sample_shape)))
 
     def expand(self, batch_shape: Sequence[int]) -> "EventTime":
+        """Return the same distribution with a larger batch shape.
+
+        Parameters
+        ----------
+        batch_shape : sequence of int
+            A shape to which the present one broadcasts.
+
+        Returns
+        -------
+        EventTime
+        """
         # numpyro's wrapper would hide the survival methods of a site inside a plate.
         expanded = copy.copy(self)
         expanded._batch_shape = super().expand(batch_shape).batch_shape
@@ -185,17 +330,14 @@ class EventTime(Distribution):
         require((event == 0) | (event == 1), event, "`event` must be 1 (event) or 0 (censored)")
         require((entry >= 0) & (entry < np.inf), entry, "`entry` must be finite and not negative")
         if upper is not None:
-            require(
-                (event == 0) | (upper >= entry),
-                upper,
-                "Where `event` is 1, `upper` must be a time from `entry` on, or inf",
-            )
+            message = "Where `event` is 1, `upper` must be a time from `entry` on, or inf"
+            require((event == 0) | (upper >= entry), upper, message)
         if breaks is not None:
             require(breaks == breaks, breaks, "`breaks` must not be NaN")
             later = breaks[..., 1:]
             require(later >= breaks[..., :-1], later, "`breaks` must be in increasing order")
 
-    def _check_times(self, time: Numbers) -> None:
+    def _check_times(self, time: AnyArray) -> None:
         common_shape(value=time.shape, EventTime=self.batch_shape)
         require(time != np.inf, time, "An observed time must be finite: censor it with `event=0`")
         if isinstance(time, np.ndarray) and isinstance(self.entry, np.ndarray):
@@ -205,7 +347,7 @@ class EventTime(Distribution):
         time = jnp.asarray(value, dtype=float)
         return jnp.broadcast_to(time, jnp.broadcast_shapes(time.shape, self.batch_shape))
 
-    def _integrate(self, start: Numbers, stop: jax.Array, rule: TimeRule) -> jax.Array:
+    def _integrate(self, start: AnyArray, stop: jax.Array, rule: TimeRule) -> jax.Array:
         breaks = None if self.breaks is None else jnp.asarray(self.breaks, dtype=float)
         start = jnp.broadcast_to(jnp.asarray(start, dtype=float), stop.shape)
         times, log_weights = rule.place(start, stop, breaks)
@@ -247,20 +389,15 @@ class EventTime(Distribution):
             remaining = jnp.where(left <= 0, remaining, left)
             return decade + 1, start, stop, remaining, found
 
-        first = (
-            jnp.asarray(float(FIRST_DECADE)),
-            entry,
-            entry,
-            target,
-            jnp.zeros_like(entry, bool),
-        )
+        nobody = jnp.zeros_like(entry, bool)
+        first = (jnp.asarray(float(FIRST_DECADE)), entry, entry, target, nobody)
         _, start, stop, remaining, found = jax.lax.while_loop(searching, next_decade, first)
 
         def bisect(_: int, bracket: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             low, high = bracket
             middle = jnp.sqrt(low) * jnp.sqrt(high)
-            early = hazard_between(start, middle) < remaining
-            return jnp.where(early, middle, low), jnp.where(early, high, middle)
+            too_soon = hazard_between(start, middle) < remaining
+            return jnp.where(too_soon, middle, low), jnp.where(too_soon, high, middle)
 
         bracket = (jnp.maximum(start, EARLIEST_DRAW), stop)
         _, time = jax.lax.fori_loop(0, BISECTIONS, bisect, bracket)

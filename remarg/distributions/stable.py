@@ -1,6 +1,8 @@
-"""Densities that equal numpyro's, and keep their digits as the overdispersion vanishes."""
+"""Densities that equal numpyro's, and keep their digits as the overdispersion vanishes.
 
-from typing import Any
+`stabilised` takes an outcome's distribution, and returns it with these classes in place of
+numpyro's beta-binomial and negative binomial.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +15,11 @@ from numpyro.distributions.util import validate_sample
 _LARGE = 1e3  # from here the first term of Stirling's series is right to 1e-11
 
 
-def log_rising(a: Any, k: Any) -> jax.Array:
-    """Return log Γ(a + k) - log Γ(a), whose two terms cancel where a is large."""
+def log_rising(a: jax.Array, k: jax.Array) -> jax.Array:
+    """Return log Γ(a + k) - log Γ(a), whose two terms cancel where a is large.
+
+    There, subtract Stirling's series term by term: log Γ(x) ≈ (x - ½) log x - x + 1/(12x) + const.
+    """
     small, large = jnp.where(a < _LARGE, a, 1), jnp.where(a < _LARGE, _LARGE, a)
     stirling = (large - 0.5) * jnp.log1p(k / large) + k * (jnp.log(large + k) - 1)
     stirling -= k / (12 * large * (large + k))
@@ -23,7 +28,7 @@ def log_rising(a: Any, k: Any) -> jax.Array:
 
 class _BetaBinomial(dist.BetaBinomial):
     @validate_sample
-    def log_prob(self, value: Any) -> jax.Array:
+    def log_prob(self, value: jax.Array) -> jax.Array:
         a, b, n = self.concentration1, self.concentration0, self.total_count
         ways = gammaln(n + 1.0) - gammaln(value + 1.0) - gammaln(n - value + 1.0)
         return ways + log_rising(a, value) + log_rising(b, n - value) - log_rising(a + b, n)
@@ -31,28 +36,30 @@ class _BetaBinomial(dist.BetaBinomial):
 
 class _NegativeBinomialLogits(NegativeBinomialLogits):
     @validate_sample
-    def log_prob(self, value: Any) -> jax.Array:
+    def log_prob(self, value: jax.Array) -> jax.Array:
         size, logits = self.total_count, self.logits
         ways = log_rising(size, value) - gammaln(value + 1.0)
         return ways - size * softplus(logits) - value * softplus(-logits)
 
 
-_STABLE: dict[type, Any] = {
+_STABLE: dict[type, type[dist.Distribution]] = {
     dist.BetaBinomial: _BetaBinomial,
     NegativeBinomialLogits: _NegativeBinomialLogits,
 }
 
 
-def stabilised(fn: Any) -> Any:
-    """Return a distribution with these in place of numpyro's, at any depth."""
+def _is_unstable(node: object) -> bool:
+    return type(node) in _STABLE
 
-    def swap(part: Any) -> Any:
-        if type(part) not in _STABLE:
-            return part
-        children, fixed = part.tree_flatten()
-        return _STABLE[type(part)].tree_unflatten(fixed, children)
 
-    parts = jax.tree.leaves(fn, is_leaf=lambda part: type(part) in _STABLE)
-    if not any(type(part) in _STABLE for part in parts):
-        return fn
-    return jax.tree.map(swap, fn, is_leaf=lambda part: type(part) in _STABLE)
+def _swapped(node: dist.Distribution) -> dist.Distribution:
+    if not _is_unstable(node):
+        return node
+    children, static = node.tree_flatten()
+    return _STABLE[type(node)].tree_unflatten(static, children)
+
+
+def stabilised(fn: dist.Distribution) -> dist.Distribution:
+    """Return a distribution with these classes in place of numpyro's, at any depth."""
+    found = any(map(_is_unstable, jax.tree.leaves(fn, is_leaf=_is_unstable)))
+    return jax.tree.map(_swapped, fn, is_leaf=_is_unstable) if found else fn

@@ -4,6 +4,8 @@ Write ``t = stop * exp(-s)``. A power ``t ** (k - 1)`` then becomes the smooth `
 whatever the unit of time, but a small ``k`` needs a long range of ``s``. A second change of
 variable, ``s = GRADING * expm1(y)``, keeps most nodes near ``stop``, where the rest of the
 hazard varies, and Gauss-Legendre is applied in ``y``.
+
+`TimeRule.place` takes the limits of an integral, and returns its nodes and log weights.
 """
 
 from dataclasses import dataclass
@@ -15,6 +17,8 @@ import numpy as np
 
 # Of the values from 0.1 to 2, those from 1 up are best for a power times exp(linear in t).
 GRADING = 1.5
+# The rule that measures another's error must be so much finer that its own error does not count.
+_MORE_PANELS, _MORE_DEPTH = 16, 4
 
 
 @dataclass(frozen=True)
@@ -37,8 +41,8 @@ class TimeRule:
     depth: float = 110.0
 
     def refined(self) -> "TimeRule":
-        """Return a rule with 16 times the nodes, which also reaches much closer to zero."""
-        return TimeRule(self.nodes, 16 * self.panels, 4 * self.depth)
+        """Return a rule with many more nodes, which also reaches much closer to zero."""
+        return TimeRule(self.nodes, _MORE_PANELS * self.panels, _MORE_DEPTH * self.depth)
 
     def place(
         self, start: jax.Array, stop: jax.Array, breaks: jax.Array | None = None
@@ -78,6 +82,7 @@ class TimeRule:
         y_span = jnp.log1p(log_span / GRADING)
         y = y_span * x
         s = GRADING * jnp.expm1(y)
+        # The Jacobian is |dt/ds| ds/dy dy/dx = t * GRADING * exp(y) * y_span.
         log_weights = np.log(GRADING * w) + jnp.log(y_span) + jnp.log(stop) + y - s
         return stop * jnp.exp(-s), jnp.where(empty, -jnp.inf, log_weights)
 
