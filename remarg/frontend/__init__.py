@@ -1,1 +1,1 @@
-"""From a numpyro model and its data to a table, compiled integrand."""
+"""From a numpyro model and its data to a graph of the arrays at each of its sites."""

@@ -1,4 +1,8 @@
-"""A model with the arguments to run it on."""
+"""A model with the arguments to run it on.
+
+A `Call` takes the user's model and arguments, runs the model on them in 64 bits, and makes
+variations of itself with other arguments or data.
+"""
 
 import difflib
 import inspect
@@ -12,10 +16,13 @@ import jax
 import numpy as np
 
 from remarg.errors import StructureError
-from remarg.frontend import arguments, columns, contents
+from remarg.frontend import arguments, contents
+from remarg.frontend.columns import Wrap, for_jax
 
 # numpyro keeps its handlers in one list for all threads, so only one may run a model at a time.
 ONE_AT_A_TIME = threading.RLock()
+# Between a name and the one suggested for it. Short names need less than difflib's 0.6.
+_LEAST_SIMILARITY = 0.5
 
 
 @dataclass(frozen=True)
@@ -26,45 +33,40 @@ class Call:
     ----------
     eager
         Whether the model reads the values of `jnp` results.
-    columns, tables
-        Whether it passes such objects to JAX, as in `beta * column` and `table @ beta`.
+    wrap
+        Which of its columns and tables it passes to JAX.
     original
         The user's own model, if `model` is a copy of it.
     """
 
     model: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: Mapping[str, Any]
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
     eager: bool = False
-    columns: bool = False
-    tables: bool = False
+    wrap: Wrap = Wrap.MASKED_ARRAYS
     original: Callable[..., Any] | None = None
 
     def __call__(self) -> Any:
-        given = arguments.widened((self.args, dict(self.kwargs)))
-        args, kwargs = columns.for_jax(given, columns=self.columns, tables=self.tables)
+        given = arguments.map_nested(arguments.widened, (self.args, self.kwargs))
+        args, kwargs = for_jax(given, self.wrap)
         with jax.ensure_compile_time_eval() if self.eager else nullcontext():
             return self.model(*args, **kwargs)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         # A function is pickled by its name, under which only the original is found.
         return Call, (self.original or self.model, self.args, self.kwargs)
 
     def kept(self) -> "Call":
         """Return a call on copies of all the data, which later edits cannot reach."""
-        model, args, kwargs = contents.kept((self.model, self.args, dict(self.kwargs)))
-        return Call(model, args, kwargs, original=self.model)
+        return replace(self.mapped(contents.snapshot), original=self.model)
 
-    def data(self) -> list[Any]:
-        """Return the arrays, columns and tables that the arguments or the model hold."""
-        return contents.found_in((self.args, dict(self.kwargs), self.model))
-
-    def with_data(self, changes: Mapping[int, Any]) -> "Call":
-        """Replace some of `data`, by number."""
-        args, kwargs, model = contents.replaced((self.args, dict(self.kwargs), self.model), changes)
+    def mapped(self, change: Callable[[Any], object]) -> "Call":
+        """Apply `change` to each array, column and table that the arguments or the model hold."""
+        args, kwargs, model = contents.Copier(change)((self.args, self.kwargs, self.model))
         return replace(self, model=model, args=args, kwargs=kwargs)
 
     def by_name(self) -> dict[str, Any]:
+        """Return all the arguments by the names that the model gives them."""
         names = inspect.signature(self.model).parameters
         return {**dict(zip(names, self.args, strict=False)), **self.kwargs}
 
@@ -86,11 +88,10 @@ class Call:
                 value = arguments.held_like(old, np.full(np.shape(old), value))
             elif arguments.is_table(old) and arguments.is_table(value):
                 # A matrix product relies on the order of the columns.
-                if not (
-                    missing := [column for column in old.columns if column not in value.columns]
-                ):
+                missing = [column for column in old.columns if column not in value.columns]
+                if not missing:
                     value = value[list(old.columns)]
-                elif self.tables:
+                elif self.wrap == Wrap.TABLES:
                     raise StructureError(f"The new table {name!r} lacks the columns {missing}.")
             if name in positional:
                 args[positional.index(name)] = value
@@ -99,12 +100,13 @@ class Call:
         return replace(self, args=tuple(args), kwargs=kwargs)
 
     def on(self, function: Callable[..., Any]) -> "Call":
+        """Return the call of another function on the same arguments."""
         return replace(self, model=function, original=None)
 
 
 def unknown_site(name: str, known: Iterable[str], role: str = "site") -> StructureError:
     """Describe a name that is not in the model, with the nearest that is."""
     known = list(known)
-    near = difflib.get_close_matches(str(name), known, 1, 0.5)
+    near = difflib.get_close_matches(str(name), known, n=1, cutoff=_LEAST_SIMILARITY)
     advice = f"Did you mean {near[0]!r}? " if near else ""
     return StructureError(f"The model has no {role} {name!r}. {advice}Its {role}s are {known}.")

@@ -3,39 +3,39 @@
 A location-scale effect is standardised, however the user centred it, which keeps the integrand
 well conditioned as a scale goes to 0 or a correlation to ±1. A prior with a kink or with several
 components is cut into smooth pieces, which are enumerated like a discrete effect.
+
+`chart` takes an effect's distribution, and returns its value and its log prior as functions of
+its coordinates.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import log
-from typing import Any
 
 import jax.numpy as jnp
 import numpyro.distributions as dist
-from numpyro.distributions import constraints, transforms
+from jax import Array
+from numpyro.distributions import Distribution, constraints, transforms
 
 from remarg.distributions.discrete import Discrete
 from remarg.errors import StructureError
 from remarg.frontend.sites import Aspect
 from remarg.frontend.wrappers import integer_bounds, sum_events, unwrap
+from remarg.ir.graph import Shape
 
-Source = Callable[[Aspect, tuple[int, ...]], Any]
+# Makes an effect's continuous or discrete coordinates, in a given shape.
+Source = Callable[[Aspect, Shape], Array]
 
-# The arguments that a standard member of each family keeps.
-_LOCATION_SCALE = {
-    dist.Normal: (),
-    dist.StudentT: ("df",),
-    dist.Cauchy: (),
-    dist.Logistic: (),
-    dist.Gumbel: (),
-    dist.SoftLaplace: (),
-}
-_KINKED = {dist.Laplace: (), dist.AsymmetricLaplace: ("asymmetry",)}
+# The location-scale families, by whether the density has a kink at its location.
+_SMOOTH = (dist.Normal, dist.StudentT, dist.Cauchy, dist.Logistic, dist.Gumbel, dist.SoftLaplace)
+_KINKED = (dist.Laplace, dist.AsymmetricLaplace)
 _MIXTURES = (dist.MixtureSameFamily, dist.MixtureGeneral)
 _PLAIN_MAPS = (transforms.AffineTransform, transforms.ExpTransform, transforms.SigmoidTransform)
 # On the logit scale: as near to a bound as float64 is accurate, and a step back from there. Both
 # points are exact powers of two from the bound, so the slope between them is free of rounding.
 _RESOLVED, _BASELINE = 37 * log(2), 7 * log(2)
+# On the log scale: floats are dense near 0, and the square of exp(-200) does not underflow.
+_NEAR_ZERO = -200.0
 
 
 @dataclass(frozen=True)
@@ -46,18 +46,19 @@ class Chart:
     ----------
     prior
         The log density of the coordinates.
-    facts
+    arrays
         Further arrays of the site.
     """
 
-    value: Any
-    prior: Any
-    facts: dict[Aspect, Any] = field(default_factory=dict)
+    value: Array
+    prior: Array
+    arrays: dict[Aspect, Array] = field(default_factory=dict)
 
 
-def chart(name: str, fn: Any, shape: tuple[int, ...], source: Source, literal: bool) -> Chart:
-    """Choose an effect's coordinates; if `literal`, they are numpyro's own unconstrained ones."""
-    base = unwrap(fn)
+def chart(
+    name: str, base: Distribution, shape: Shape, source: Source, unstandardised: bool
+) -> Chart:
+    """Choose an effect's coordinates; if `unstandardised`, numpyro's unconstrained ones."""
     if base.support.is_discrete:
         return _discrete(name, base, shape, source)
     if isinstance(base, dist.ZeroSumNormal) and len(shape) == base.event_dim:
@@ -65,31 +66,30 @@ def chart(name: str, fn: Any, shape: tuple[int, ...], source: Source, literal: b
             f"Site {name!r} is a ZeroSumNormal, whose support ties all subjects together. Give it "
             "a plain Normal prior, and let the intercept take up the mean."
         )
-    if not literal:
-        if (standard := _standardised(base, shape, source)) is not None:
-            return standard
-        if type(base) in _KINKED:
-            return _folded(base, shape, source)
-    return _unconstrained(name, base, shape, source, isinstance(base, _MIXTURES) and not literal)
+    if unstandardised:
+        return _unconstrained(name, base, shape, source, by_component=False)
+    if type(base) in _KINKED:
+        return _split_at_kink(base, shape, source)
+    standard = _standardised(base, shape, source)
+    return standard or _unconstrained(name, base, shape, source, isinstance(base, _MIXTURES))
 
 
-def _standard(base: Any, kept: tuple[str, ...]) -> tuple[Any, Any]:
+def _standard(base: Distribution) -> tuple[Distribution, Array]:
     """Return the family's member with location 0 and scale 1, and the scale, NaN if invalid."""
-    standard = type(base)(loc=0.0, scale=1.0, **{name: getattr(base, name) for name in kept})
+    given = {name: getattr(base, name) for name in base.arg_constraints}
+    standard = type(base)(**given | {"loc": 0.0, "scale": 1.0})
     return standard, jnp.where(base.scale >= 0, base.scale, jnp.nan)
 
 
-def _standardised(base: Any, shape: tuple[int, ...], source: Source) -> Chart | None:
+def _standardised(base: Distribution, shape: Shape, source: Source) -> Chart | None:
+    """Write the effect as loc + scale * x, or a plain function of that, if its family allows."""
     maps = []
     if isinstance(base, dist.TransformedDistribution):
         maps, base = base.transforms, unwrap(base.base_dist)
     if not all(type(step) in _PLAIN_MAPS for step in maps):
         return None
-    if type(base) in _LOCATION_SCALE:
-        x, (standard, scale) = (
-            source(Aspect.REAL, shape),
-            _standard(base, _LOCATION_SCALE[type(base)]),
-        )
+    if type(base) in _SMOOTH:
+        x, (standard, scale) = source(Aspect.REAL, shape), _standard(base)
         value, prior = base.loc + scale * x, standard.log_prob(x)
     elif type(base) in (dist.MultivariateNormal, dist.MultivariateStudentT):
         x, scale = source(Aspect.REAL, shape), base.scale_tril
@@ -105,20 +105,20 @@ def _standardised(base: Any, shape: tuple[int, ...], source: Source) -> Chart | 
     return Chart(value, prior, {Aspect.SCALE: scale})
 
 
-def _folded(base: Any, shape: tuple[int, ...], source: Source) -> Chart:
-    """Take each side of the kink on the log scale, where it is smooth."""
+def _split_at_kink(base: Distribution, shape: Shape, source: Source) -> Chart:
+    """Write the effect as loc ± scale * exp(x), since the density is smooth on each side."""
     x, side = source(Aspect.REAL, shape), source(Aspect.CODE, shape)
-    standard, scale = _standard(base, _KINKED[type(base)])
+    standard, scale = _standard(base)
     offset = (2 * side - 1) * jnp.exp(x)
     peak = standard.log_prob(offset)
-    return Chart(
-        base.loc + scale * offset, peak + x, {Aspect.PEAK: peak, Aspect.STATES: jnp.array(2)}
-    )
+    arrays = {Aspect.PEAK: peak, Aspect.STATES: jnp.array(2)}
+    return Chart(base.loc + scale * offset, peak + x, arrays)  # x is the log Jacobian
 
 
 def _unconstrained(
-    name: str, base: Any, shape: tuple[int, ...], source: Source, by_component: bool
+    name: str, base: Distribution, shape: Shape, source: Source, by_component: bool
 ) -> Chart:
+    """Use numpyro's map from the real line; if `by_component`, sum over a mixture's components."""
     try:
         transform = transforms.biject_to(base.support)
     except NotImplementedError:
@@ -129,7 +129,7 @@ def _unconstrained(
     x, rank = source(Aspect.REAL, transform.inverse_shape(shape)), len(shape) - base.event_dim
     piece = source(Aspect.CODE, shape[:rank]) if by_component else None
 
-    def density(x: Any, piece: Any) -> Any:
+    def density(x: Array, piece: Array | None) -> Array:
         value = transform(x)
         volume = sum_events(transform.log_abs_det_jacobian(x, value), rank)
         if piece is None:
@@ -138,13 +138,15 @@ def _unconstrained(
         return jnp.sum(jnp.where(chosen, base.component_log_probs(value), 0), axis=-1) + volume
 
     prior = _into_the_tails(lambda x: density(x, piece), x, base.support)
-    facts = {Aspect.VOLUME: sum_events(transform.log_abs_det_jacobian(x, transform(x)), rank)}
+    arrays = {Aspect.VOLUME: sum_events(transform.log_abs_det_jacobian(x, transform(x)), rank)}
     if by_component:
-        facts |= {Aspect.PEAK: density(x, None), Aspect.STATES: jnp.array(base.mixture_size)}
-    return Chart(transform(x), prior, facts)
+        arrays |= {Aspect.PEAK: density(x, None), Aspect.STATES: jnp.array(base.mixture_size)}
+    return Chart(transform(x), prior, arrays)
 
 
-def _into_the_tails(density: Callable[[Any], Any], x: Any, support: Any) -> Any:
+def _into_the_tails(
+    density: Callable[[Array], Array], x: Array, support: constraints.Constraint
+) -> Array:
     """Continue a log density in a straight line where its argument would round to a bound.
 
     A power law at the bound, as of a beta or a gamma density, is such a line.
@@ -155,12 +157,13 @@ def _into_the_tails(density: Callable[[Any], Any], x: Any, support: Any) -> Any:
     if not any(bounds):
         return density(x)
     at_zero = support in (constraints.positive, constraints.nonnegative)
-    edge = jnp.clip(x, -200.0 if at_zero else -_RESOLVED, _RESOLVED if all(bounds) else jnp.inf)
+    edge = jnp.clip(x, _NEAR_ZERO if at_zero else -_RESOLVED, _RESOLVED if all(bounds) else jnp.inf)
     there, inside = density(edge), density(edge + _BASELINE * jnp.sign(edge - x))
     return there + jnp.where(x == edge, 0, jnp.abs(x - edge) * (there - inside) / _BASELINE)
 
 
-def _discrete(name: str, base: Any, shape: tuple[int, ...], source: Source) -> Chart:
+def _discrete(name: str, base: Distribution, shape: Shape, source: Source) -> Chart:
+    """Number the values of a discrete effect from 0."""
     code = source(Aspect.CODE, shape)
     if isinstance(base, Discrete):
         chosen = code[..., None] == jnp.arange(base.probs.shape[-1])
@@ -173,5 +176,5 @@ def _discrete(name: str, base: Any, shape: tuple[int, ...], source: Source) -> C
             "range of integers. Write it as one Categorical, or as scalar counts."
         )
     value = code + jnp.asarray(low, int)
-    facts = {} if high is None else {Aspect.STATES: jnp.max(jnp.asarray(high) - low) + 1}
-    return Chart(value, jnp.where(base.support(value), base.log_prob(value), -jnp.inf), facts)
+    arrays = {} if high is None else {Aspect.STATES: jnp.max(jnp.asarray(high) - low) + 1}
+    return Chart(value, jnp.where(base.support(value), base.log_prob(value), -jnp.inf), arrays)

@@ -1,4 +1,7 @@
-"""Refusals that the sites and the observed values show without any integration."""
+"""Refusals that the sites and the observed values show without any integration.
+
+Each check takes a traced model, and raises `StructureError` with the site and the remedy.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -7,7 +10,7 @@ import numpy as np
 
 from remarg.errors import StructureError
 from remarg.frontend.sites import OUTCOMES, Aspect, Kind
-from remarg.frontend.tracing import Traced
+from remarg.frontend.traced import Traced
 from remarg.proof.gaps import position
 from remarg.proof.units import Term, Units
 from remarg.proof.walk import Labels, Walk
@@ -32,6 +35,7 @@ def check_outcomes(traced: Traced) -> None:
 
 
 def check_sites(traced: Traced) -> None:
+    """Refuse empty or invalid observations, and priors that cannot be integrated."""
     for name, site in traced.sites.items():
         if site.kind in (Kind.OBSERVED, Kind.EFFECT) and 0 in site.shape:
             raise StructureError(f"The data are empty: site {name!r} has shape {site.shape}.")
@@ -63,6 +67,7 @@ def _check_shape(traced: Traced, name: str) -> None:
 
 
 def _check_observations(traced: Traced, name: str) -> None:
+    """Refuse an observation that is NaN or outside its support, unless it is masked."""
     site, value = traced.sites[name], traced.known(Aspect.VALUE, name)
     mask = traced.known(Aspect.MASK, name) if (Aspect.MASK, name) in traced.vars else np.array(True)
     if value is None or mask is None:
@@ -108,8 +113,7 @@ def _uses_masked(traced: Traced, name: str) -> bool:
     mask = traced.known(Aspect.MASK, name)
     if mask is None or mask.any() == mask.all():
         return mask is None
-    keys = [key for key in traced.vars if key[0] in (Aspect.DATA, Aspect.PRIOR) and key[1] != name]
-    densities = [traced.vars[key] for key in keys]
+    densities = traced.other_densities(name)
     seed: Labels = {"masked": traced.masked(name).astype(np.int32)}
     walk = Walk(traced.graph, {traced.vars[Aspect.VALUE, name]: seed}, densities)
     return any(labels.any() for var in densities for labels in walk.labels(var).values())

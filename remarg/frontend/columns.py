@@ -2,35 +2,38 @@
 
 JAX takes no pandas or polars object, so `beta * column` fails in numpyro. A plain array would not
 do in its place: its `std` divides by n, and its `mean` does not skip gaps. A `Column` is an array
-to JAX, and hands every other operation to the object that it stands for.
+to JAX, and hands every other operation to the object that it stands for. `for_jax` takes a
+model's arguments, and returns them with a `Column` in place of such objects.
 """
 
 import inspect
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from enum import IntEnum
 from typing import Any
 
 import jax
 import numpy as np
 import pandas as pd
 
-from remarg.frontend.arguments import as_array, is_column, is_table, numbers_in
+from remarg.frontend.arguments import as_array, is_column, is_table, map_nested, numbers_in
 
+# The attributes that JAX reads, which must be those of the array and not of its source.
 _OF_THE_ARRAY = frozenset(["base", "dtype", "flags", "ndim", "shape", "size", "strides", "view"])
 # The kinds of object that lead from a column to another, as in `x.groupby(g).transform("mean")`.
 _ACCESSORS = ("Accessor", "Expanding", "GroupBy", "Indexer", "Properties", "Rolling")
 
 
-def _each(value: Any, change: Callable[[Any], Any]) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(_each(item, change) for item in value)
-    if type(value) is dict:
-        return {key: _each(item, change) for key, item in value.items()}
-    return change(value)
+class Wrap(IntEnum):
+    """Which objects become a `Column`. Each level includes those before it."""
+
+    MASKED_ARRAYS = 0
+    NUMERIC_COLUMNS = 1  # for `beta * column`
+    TABLES = 2  # for `table @ beta`; and the columns of text or dates
 
 
-def _original(value: Any) -> Any:
+def _original(value: object) -> object:
     return value._source if isinstance(value, Column) and value._source is not None else value
 
 
@@ -39,16 +42,16 @@ def bare(value: Any) -> Any:
     return value.view(np.ndarray) if isinstance(value, Column) else value
 
 
-def _apply(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def _apply(function: Callable, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
     """Apply a function to the original objects or, if they cannot take it, to their arrays."""
 
-    def on(form: Callable[[Any], Any]) -> Any:
-        return function(*_each(tuple(args), form), **_each(dict(kwargs), form))
+    def on(form: Callable[[object], object]) -> Any:
+        return function(*map_nested(form, tuple(args)), **map_nested(form, dict(kwargs)))
 
     if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(list(args))):
         return on(bare)
     try:
-        result = for_jax(on(lambda value: bare(_original(value))), tables=True)
+        result = for_jax(on(lambda value: bare(_original(value))))
     except Exception:
         return on(bare)
     # A test of a missing entry, such as isnan, has no answer in polars or in a nullable column.
@@ -63,7 +66,8 @@ class Column(np.ndarray):
     """The values of a column or a table, with the object that they came from."""
 
     _source: Any = None
-    __array_priority__ = 101  # it takes on a pandas Timestamp, which has 100, but not a JAX tracer
+    # In a mixed operation this goes before a pandas Timestamp (100), and after a JAX tracer.
+    __array_priority__ = 101
 
     def __getattribute__(self, name: str) -> Any:
         if name.startswith("_") or name in _OF_THE_ARRAY:
@@ -71,32 +75,32 @@ class Column(np.ndarray):
         if not hasattr(self._source, name):
             return getattr(bare(self), name)
         if not inspect.ismethod(found := getattr(self._source, name)):
-            return for_jax(found, tables=True)
+            return for_jax(found)
         return lambda *args, **kwargs: _apply(
             lambda owner, *a, **k: getattr(owner, name)(*a, **k), (self, *args), kwargs
         )
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: object, **kwargs: Any) -> Any:
         if any(isinstance(target, Column) for target in kwargs.get("out", ())):
             del kwargs["out"]  # `x -= 1` then rebinds x
         return _apply(ufunc if method == "__call__" else getattr(ufunc, method), args, kwargs)
 
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    def __array_function__(self, function: Callable, types: object, args: Any, kwargs: Any) -> Any:
         return _apply(function, args, kwargs)
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Any:
         return _apply(operator.getitem, (self, key), {})
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: object, value: object) -> None:
         if self._source is not None:
-            self._source[_each(key, _original)] = _original(value)
+            self._source[map_nested(_original, key)] = _original(value)
         if not is_table(self._source):
-            bare(self)[_each(key, bare)] = bare(value)
+            bare(self)[map_nested(bare, key)] = bare(value)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator:
         return iter(self._source if is_table(self._source) else bare(self))
 
-    def __contains__(self, item: Any) -> bool:
+    def __contains__(self, item: object) -> bool:
         return item in bare(_original(self))
 
 
@@ -108,34 +112,28 @@ class _Accessor:
 
     def __getattr__(self, name: str) -> Any:
         if not inspect.ismethod(found := getattr(self._source, name)):
-            return for_jax(found, tables=True)
+            return for_jax(found)
         return lambda *args, **kwargs: _apply(found, args, kwargs)
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Any:
         return _apply(self._source.__getitem__, (key,), {})
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator:
         return iter(self._source)
 
 
-def for_jax(value: Any, *, columns: bool = True, tables: bool = False) -> Any:
-    """Put a `Column` in place of each masked array, at any depth.
+def for_jax(value: object, wrap: Wrap = Wrap.TABLES) -> Any:
+    """Put a `Column` in place of each object that `wrap` covers, at any depth."""
 
-    Parameters
-    ----------
-    columns, tables
-        Whether to replace numeric columns too, and tables and the columns of text or dates.
-    """
-
-    def adapt(item: Any) -> Any:
+    def adapt(item: object) -> object:
         if type(item).__module__.startswith("pandas") and type(item).__name__.endswith(_ACCESSORS):
             return _Accessor(item)
         array = None
-        # pandas would not find the order of a factor's levels in an array.
-        levelled = isinstance(getattr(item, "dtype", None), pd.CategoricalDtype)
-        if tables and (is_table(item) or (is_column(item) and not levelled)):
+        # pandas would not find the order of a categorical column's levels in an array.
+        categorical = isinstance(getattr(item, "dtype", None), pd.CategoricalDtype)
+        if wrap >= Wrap.TABLES and (is_table(item) or (is_column(item) and not categorical)):
             array = as_array(item)
-        elif np.ma.isMaskedArray(item) or (columns and is_column(item)):
+        elif np.ma.isMaskedArray(item) or (wrap >= Wrap.NUMERIC_COLUMNS and is_column(item)):
             array = numbers_in(item)
         if array is None:
             return item
@@ -143,4 +141,4 @@ def for_jax(value: Any, *, columns: bool = True, tables: bool = False) -> Any:
         column._source = item
         return column
 
-    return _each(value, adapt)
+    return map_nested(adapt, value)

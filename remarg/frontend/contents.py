@@ -2,7 +2,7 @@
 
 A model finds its data in its arguments, and also in the variables that it closes over, in its
 module's variables, in `self`, and in handlers such as `condition`. All of these are followed,
-but never into an installed library.
+but never into an installed library. `Copier` takes any object, and returns its copy.
 """
 
 import copy
@@ -21,38 +21,44 @@ from numpyro.primitives import Messenger
 from remarg.frontend.arguments import is_column, is_table
 
 
-def _is_library(namespace: Mapping[str, Any]) -> bool:
+def _is_library(namespace: Mapping[str, object]) -> bool:
+    """Tell from its variables whether a module is installed, and so not the user's own code."""
     package = str(namespace.get("__name__")).partition(".")[0]
     installed = "-packages" in str(namespace.get("__file__"))
     return package != "__main__" and (installed or package in {"remarg", *sys.stdlib_module_names})
 
 
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    yield code
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """Yield the instructions of a function, and of the functions defined inside it."""
+    yield from dis.get_instructions(code)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _codes(constant)
+            yield from _instructions(constant)
 
 
-def _is_data(value: Any) -> bool:
-    listed = type(value) is list and len(value) > 0 and np.isscalar(value[0])
-    return (
-        listed or isinstance(value, np.ndarray | jax.Array) or is_column(value) or is_table(value)
-    )
+def _is_data(value: object) -> bool:
+    if type(value) is list:
+        return len(value) > 0 and np.isscalar(value[0])
+    return isinstance(value, np.ndarray | jax.Array) or is_column(value) or is_table(value)
 
 
-class _Copier:
-    """Copies each object once, so that what was shared stays shared and cycles end."""
+class Copier:
+    """Copies an object, with `change` applied to each array, column, table and list of numbers.
 
-    def __init__(self, change: Callable[[Any], Any]) -> None:
+    They are visited once each, always in the same order. What was shared stays shared, and cycles
+    end.
+    """
+
+    def __init__(self, change: Callable[[Any], object]) -> None:
         self._change = change
-        self._copies: dict[int, tuple[Any, Any]] = {}
+        # By id: the copy, beside the original, which must live so that its id is not used again.
+        self._copies: dict[int, tuple[object, Any]] = {}
 
-    def _note(self, value: Any, other: Any) -> Any:
+    def _note(self, value: object, other: Any) -> Any:
         self._copies[id(value)] = (value, other)
         return other
 
-    def __call__(self, value: Any) -> Any:
+    def __call__(self, value: object) -> Any:
         if id(value) in self._copies:
             return self._copies[id(value)][1]
         if _is_data(value):
@@ -75,7 +81,7 @@ class _Copier:
             return value if _is_library(value.__globals__) else self._function(value)
         return self._instance(value)
 
-    def _instance(self, value: Any) -> Any:
+    def _instance(self, value: object) -> object:
         module = getattr(sys.modules.get(type(value).__module__), "__dict__", {})
         own = isinstance(value, Messenger | SimpleNamespace) or not _is_library(module)
         if not own or isinstance(value, type) or not getattr(value, "__dict__", None):
@@ -86,8 +92,10 @@ class _Copier:
         return other
 
     def _function(self, function: FunctionType) -> FunctionType:
-        code, old, codes = function.__code__, function.__globals__, list(_codes(function.__code__))
-        steps = [step for inner in codes for step in dis.get_instructions(inner)]
+        """Copy a function, with the variables that it closes over and the globals that it reads."""
+        code, old = function.__code__, function.__globals__
+        steps = list(_instructions(code))
+        # A variable that the function assigns to, by `nonlocal`, stays shared with the original.
         assigned = {step.argval for step in steps if step.opname == "STORE_DEREF"}
         pairs = list(zip(code.co_freevars, function.__closure__ or (), strict=True))
         cells = tuple(cell if name in assigned else CellType() for name, cell in pairs)
@@ -105,40 +113,8 @@ class _Copier:
         return other
 
 
-def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
-    """Return a copy with `change` applied to each array, column, table and list of numbers.
-
-    They are visited once each, always in the same order.
-    """
-    return _Copier(change)(value)
-
-
-def found_in(value: Any) -> list[Any]:
-    """Return the data that `mapped` visits, in its order."""
-    found: list[Any] = []
-
-    def note(data: Any) -> Any:
-        found.append(data)
-        return data
-
-    mapped(value, note)
-    return found
-
-
-def replaced(value: Any, changes: Mapping[int, Any]) -> Any:
-    """Return a copy with other data in some of the places that `found_in` numbers."""
-    numbers = iter(range(sys.maxsize))
-    return mapped(value, lambda data: changes.get(next(numbers), data))
-
-
-def kept(value: Any) -> Any:
-    """Return a copy that no later edit of the caller's data can change."""
-
-    def own(data: Any) -> Any:
-        if isinstance(data, jax.Array):
-            return data
-        if hasattr(type(data), "iloc"):  # pandas 2 shares the values of a shallow copy
-            return data.copy()
-        return copy.copy(data)
-
-    return mapped(value, own)
+def snapshot(data: Any) -> object:
+    """Return an array, a column or a table that no later edit of the original can change."""
+    if hasattr(type(data), "iloc"):  # pandas 2 shares the values of a shallow copy
+        return data.copy()
+    return data if isinstance(data, jax.Array) else copy.copy(data)

@@ -1,8 +1,11 @@
-"""The names of dimensions, and the labels along them."""
+"""The names of dimensions, and the labels along them.
+
+Takes the sites and the user's `coords` and `dims`. Gives a name or None to every axis of every
+site, and the labels that results and messages show.
+"""
 
 from collections.abc import Mapping, Sequence
 from itertools import product
-from typing import Any
 
 import numpy as np
 
@@ -11,7 +14,7 @@ from remarg.frontend.call import unknown_site
 from remarg.frontend.sites import Site
 
 
-def _vector(labels: Any) -> np.ndarray:
+def _vector(labels: object) -> np.ndarray:
     """Return a copy of some labels as an array, in which a tuple is one label."""
     if isinstance(labels, list | tuple) and any(isinstance(label, tuple) for label in labels):
         return np.fromiter(labels, object)
@@ -24,7 +27,7 @@ class Naming:
     def __init__(
         self,
         sites: Mapping[str, Site],
-        coords: Mapping[str, Any] | None,
+        coords: Mapping[str, object] | None,
         dims: Mapping[str, Sequence[str]] | None,
     ) -> None:
         for argument, given in (("coords", coords), ("dims", dims)):
@@ -51,6 +54,7 @@ class Naming:
                 self.check(dim, size, f"site {name!r}")
 
     def check(self, dim: str | None, size: int, owner: str) -> None:
+        """Refuse labels for a dimension unless there are `size` of them."""
         if dim in self.coords and self.coords[dim].shape != (size,):
             raise StructureError(
                 f"`coords` has {self.coords[dim].size} labels for {dim!r}, but {owner} has {size} "

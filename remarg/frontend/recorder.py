@@ -1,16 +1,19 @@
-"""The handler that runs a model on symbolic values and notes what each site computes."""
+"""The handler that runs a model on symbolic values and notes what each site computes.
 
-from collections.abc import Mapping
+Takes a call and the `Choices` of how to run it. Gives a `Site` for each site, and its traced arrays
+by aspect.
+"""
+
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from numpyro import handlers
-from numpyro.distributions import constraints
+from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.transforms import biject_to
 from numpyro.primitives import Messenger
 
@@ -18,14 +21,15 @@ from remarg.distributions.event_time import EventTime
 from remarg.distributions.stable import stabilised
 from remarg.errors import StructureError
 from remarg.frontend import arguments
+from remarg.frontend.call import ONE_AT_A_TIME, Call
 from remarg.frontend.charts import chart
 from remarg.frontend.columns import Column, bare
-from remarg.frontend.origins import Origin, origin
-from remarg.frontend.sites import Aspect, Key, Kind, Site, Support
+from remarg.frontend.origins import Message, Origin, origin
+from remarg.frontend.sites import Aspect, Key, Kind, Site, Support, marked
 from remarg.frontend.wrappers import integer_bounds, mask_of, scalar_support, unwrap
-from remarg.ir.build import mark
+from remarg.ir.graph import Shape
+from remarg.ir.types import AnyArray
 
-Message = dict[str, Any]
 _ARRAYS = (jax.Array, np.ndarray, np.number, int, float)
 _INDEXED = (dist.CategoricalProbs, dist.CategoricalLogits)  # OrderedLogistic is one of these
 _LABELS = (dist.BernoulliProbs, dist.BernoulliLogits, *_INDEXED)
@@ -37,7 +41,7 @@ class Choices:
 
     Attributes
     ----------
-    literal
+    unstandardised
         Effects that keep numpyro's own coordinates.
     aliases
         The sample site behind each named site that a reparameterisation made deterministic.
@@ -50,14 +54,14 @@ class Choices:
     """
 
     effects: tuple[str, ...]
-    literal: frozenset[str] = frozenset()
+    unstandardised: frozenset[str] = frozenset()
     aliases: Mapping[str, str] = field(default_factory=dict)
-    scanned: Mapping[str, tuple[tuple[int, ...], Any]] | None = None
+    scanned: Mapping[str, tuple[Shape, constraints.Constraint]] | None = None
     completions: Mapping[str, tuple[str, str]] = field(default_factory=dict)
     missing: frozenset[str] = frozenset()
 
 
-def _support_kind(fn: Any, support: Any) -> Support:
+def _support_kind(fn: Distribution | None, support: constraints.Constraint) -> Support:
     if support.is_discrete:
         return Support.LABEL if isinstance(fn, _LABELS) else Support.DISCRETE
     if scalar_support(support) is constraints.corr_cholesky:
@@ -66,21 +70,17 @@ def _support_kind(fn: Any, support: Any) -> Support:
 
 
 def _plates(msg: Message, batch: int) -> dict[int, str]:
-    frames = msg.get("cond_indep_stack", ())
-    return {batch + frame.dim: frame.name for frame in frames if batch + frame.dim >= 0}
+    """Return the plate on each batch axis. numpyro counts these axes back from the last."""
+    plates = msg.get("cond_indep_stack", ())
+    return {batch + plate.dim: plate.name for plate in plates if batch + plate.dim >= 0}
 
 
-def _scaled(msg: Message, values: Any) -> Any:
+def _scaled(msg: Message, values: jax.Array) -> jax.Array:
     return values if msg["scale"] is None else msg["scale"] * values
 
 
-def _listed(value: Any) -> list[Any]:
-    """Return what nested lists hold. An array holds nothing but itself."""
-    return jax.tree.leaves(value) if isinstance(value, list | tuple) else []
-
-
-def _numbers(msg: Message) -> Any:
-    """Return the value that a site was given as an array, and hand a list on as one."""
+def _numbers(msg: Message) -> AnyArray:
+    """Return the value that a site was given as an array, which replaces a list in the message."""
     value = arguments.as_array(msg["value"])
     if value.dtype.kind not in "bif":
         raise StructureError(
@@ -92,7 +92,7 @@ def _numbers(msg: Message) -> Any:
     return value
 
 
-def _stand_in(value: Any, mask: Any, support: Any) -> Any:
+def _stand_in(value: jax.Array, mask: jax.Array, support: constraints.Constraint) -> jax.Array:
     """Return a log density for the unused elements of a latent site, which have none.
 
     A sampler would let them drift for ever. This one is standard normal when unconstrained.
@@ -111,51 +111,70 @@ class Recorder(Messenger):
     Attributes
     ----------
     arrays
-        By (what, site): the traced arrays that later integrators may want.
+        The traced arrays that later layers may want, by aspect and site.
+    scanned
+        As in `Choices`, or None if the model has no `scan`.
     behind
         For each site that `reparam` made deterministic, the latent sites that it made for it.
     wanted_key
         Whether the model asked for random numbers that no `seed` inside it supplies.
     """
 
-    def __init__(self, choices: Choices, zero: Any) -> None:
+    def __init__(self, choices: Choices) -> None:
         super().__init__()
-        self.choices, self._zero = choices, zero
+        self.choices = choices
         self.sites: dict[str, Site] = {}
-        self.arrays: dict[Key, Any] = {}
-        self.scanned: dict[str, tuple[tuple[int, ...], Any]] | None = None
+        self.arrays: dict[Key, jax.typing.ArrayLike] = {}
+        self.scanned: dict[str, tuple[Shape, constraints.Constraint]] | None = None
         self.behind: dict[str, list[str]] = {}
         self.wanted_key = False
         self._origins: dict[str, Origin] = {}
-        self._substitutions: list[Any] = []  # those inside the model that act on the last scan
-        known = choices.scanned or {}
-        self._stacked = {name: self._parameter(name, *declared) for name, declared in known.items()}
+        self._substitutions: list[Mapping | Callable] = []  # the model's own, on the last scan
 
-    def _blank(self, shape: tuple[int, ...], dtype: Any = float) -> Any:
+    def run(self, call: Call, zero: jax.Array) -> list[jax.typing.ArrayLike]:
+        """Run a model and return `arrays`. Placeholders are made from `zero`, which is traced."""
+        self._zero, known = zero, self.choices.scanned or {}
+        self._stacked = {name: self._parameter(name, *declared) for name, declared in known.items()}
+        with ONE_AT_A_TIME, self:
+            call()
+        return list(self.arrays.values())
+
+    def _blank(self, shape: Shape, dtype: type = float) -> jax.Array:
         return jnp.broadcast_to(self._zero.astype(dtype), shape)
 
-    def _parameter(self, name: str, shape: tuple[int, ...], support: Any, start: Any = None) -> Any:
+    def _traced(self, value: AnyArray) -> AnyArray:
+        """Hide known values from numpyro, which would judge them before a mask is applied."""
+        return value + self._zero.astype(int)
+
+    def _note(self, aspect: Aspect, name: str, array: jax.typing.ArrayLike | None) -> None:
+        """Record an array that a site may lack."""
+        if array is not None:
+            self.arrays[aspect, name] = jnp.asarray(array)
+
+    def _parameter(
+        self, name: str, shape: Shape, support: constraints.Constraint, start: object = None
+    ) -> jax.Array:
+        """Return a parameter's placeholder, as a function of its unconstrained coordinates."""
         if support.is_discrete:
-            value = mark(self._blank(shape, int), f"{Aspect.VALUE} {name}")
+            value = marked(self._blank(shape, int), Aspect.VALUE, name)
         else:
             transform = biject_to(support)
             free = self._blank(transform.inverse_shape(shape))
-            free = mark(
-                free if start is None else free + transform.inv(start), f"{Aspect.FREE} {name}"
-            )
-            value = mark(transform(free), f"{Aspect.VALUE} {name}")
-            self.arrays[Aspect.JACOBIAN, name] = jnp.sum(
-                transform.log_abs_det_jacobian(free, value)
-            )
+            free = marked(free if start is None else free + transform.inv(start), Aspect.FREE, name)
+            value = marked(transform(free), Aspect.VALUE, name)
+            jacobian = transform.log_abs_det_jacobian(free, value)
+            self.arrays[Aspect.JACOBIAN, name] = jnp.sum(jacobian)
             self.arrays[Aspect.INVERSE, name] = transform.inv(value)
         self.arrays[Aspect.VALID, name] = support(value)
         return value
 
     def _completes(self, name: str) -> bool:
+        """Tell whether a site is the latent part of one that `obs_mask` splits."""
         return any(name == latent for _, latent in self.choices.completions.values())
 
-    def _effect(self, msg: Message, shape: tuple[int, ...]) -> Any:
-        name, fn = msg["name"], msg["fn"]
+    def _effect(self, msg: Message, shape: Shape, mask: jax.Array | None) -> jax.Array:
+        """Return an effect's placeholder, as a function of the coordinates of its chart."""
+        name, base = msg["name"], unwrap(msg["fn"])
         if "_control_flow_done" in msg:
             raise StructureError(
                 f"Site {name!r} is a latent state inside scan, which remarg does not integrate. "
@@ -163,25 +182,21 @@ class Recorder(Messenger):
                 "enumeration with funsor."
             )
 
-        def source(aspect: Aspect, shape: tuple[int, ...]) -> Any:
+        def source(aspect: Aspect, shape: Shape) -> jax.Array:
             blank = self._blank(shape, float if aspect is Aspect.REAL else int)
-            return mark(blank, f"{aspect} {name}", varying=True)
+            return marked(blank, aspect, name, varying=True)
 
-        base, mask = unwrap(fn), mask_of(fn)
-        found = chart(name, fn, shape, source, name in self.choices.literal)
-        value = mark(found.value, f"{Aspect.VALUE} {name}", varying=True)
+        found = chart(name, base, shape, source, name in self.choices.unstandardised)
+        value = marked(found.value, Aspect.VALUE, name, varying=True)
         prior, density = found.prior, base.log_prob(value)
         if mask is not None:
-            self.arrays[Aspect.MASK, name] = mask
             # Under a partial mask nothing may use the masked elements, so any density serves them.
             if not self._completes(name):
-                prior = jnp.where(jnp.any(mask), prior, found.facts.get(Aspect.VOLUME, 0.0))
+                prior = jnp.where(jnp.any(mask), prior, found.arrays.get(Aspect.VOLUME, 0.0))
             density = jnp.where(mask, density, 0.0)
-        if msg["scale"] is not None:
-            self.arrays[Aspect.WEIGHT, name] = jnp.asarray(msg["scale"])
         with suppress(NotImplementedError):
             self.arrays[Aspect.MEAN, name] = jnp.broadcast_to(jnp.asarray(base.mean, float), shape)
-        self.arrays.update({(what, name): array for what, array in found.facts.items()})
+        self.arrays.update({(aspect, name): array for aspect, array in found.arrays.items()})
         self.arrays.update({(Aspect.PRIOR, name): prior, (Aspect.DENSITY, name): density})
         self.arrays[Aspect.VALID, name] = base.support(value)
         return value
@@ -198,40 +213,39 @@ class Recorder(Messenger):
         if kind == "prng_key":
             self.wanted_key |= msg["kwargs"]["rng_key"] is None
         elif kind == "control_flow":
+            # A scan shows its latent sites only after it has run. So the first trace draws them,
+            # to learn their shapes, and the next substitutes placeholders.
             self.scanned, stack = self.scanned or {}, msg["kwargs"]["substitute_stack"]
             self._substitutions = [source for how, source in stack if how != "condition"]
             stack.insert(0, ("substitute", self._stacked))
             if self.choices.scanned is None:
                 msg["kwargs"]["rng_key"] = jax.random.key(0)
         elif kind == "deterministic" and name in self.choices.aliases:
-            msg["value"] = mark(msg["value"], f"{Aspect.VALUE} {name}", varying=True)
+            msg["value"] = marked(msg["value"], Aspect.VALUE, name, varying=True)
         elif kind == "param" and msg["value"] is None:
-            self._param(msg)
+            if name not in self.sites:  # a model may ask for one param many times
+                self._param(msg)
+            msg["value"] = self.arrays.get((Aspect.VALUE, name))
         elif kind == "sample":
             self._sample(msg)
 
     def _param(self, msg: Message) -> None:
+        """Record a numpyro.param, unless it has no initial value."""
         name = msg["name"]
-        if name not in self.sites:
-            with handlers.seed(rng_seed=0) if not msg["args"] else nullcontext():
-                start = msg["fn"](*msg["args"], **msg["kwargs"])  # no argument: it is a function
-            if start is None:
-                return
-            if isinstance(start, Mapping) or not all(map(np.isscalar, _listed(start))):
-                raise StructureError(
-                    f"The numpyro.param {name!r} holds several arrays. Declare a param for each."
-                )
-            start = jnp.asarray(arguments.as_array(start), float)
-            support = msg["kwargs"].get("constraint", constraints.real)
-            self.arrays[Aspect.VALUE, name] = self._parameter(name, start.shape, support, start)
-            self.sites[name] = Site(
-                name,
-                Kind.PARAM,
-                start.shape,
-                support=_support_kind(None, support),
-                auxiliary=bool(origin(msg).replacing),
+        with handlers.seed(rng_seed=0) if not msg["args"] else nullcontext():
+            start = msg["fn"](*msg["args"], **msg["kwargs"])  # no argument: it is a function
+        if start is None:
+            return
+        listed = jax.tree.leaves(start) if isinstance(start, list | tuple) else []
+        if isinstance(start, Mapping) or not all(map(np.isscalar, listed)):
+            raise StructureError(
+                f"The numpyro.param {name!r} holds several arrays. Declare a param for each."
             )
-        msg["value"] = self.arrays[Aspect.VALUE, name]
+        start = jnp.asarray(arguments.as_array(start), float)
+        support = msg["kwargs"].get("constraint", constraints.real)
+        self.arrays[Aspect.VALUE, name] = self._parameter(name, start.shape, support, start)
+        domain, auxiliary = _support_kind(None, support), bool(origin(msg).replacing)
+        self.sites[name] = Site(name, Kind.PARAM, start.shape, support=domain, auxiliary=auxiliary)
 
     def _is_substituted(self, msg: Message) -> bool:
         """Tell whether a handler inside the model has given a latent site its value."""
@@ -248,7 +262,7 @@ class Recorder(Messenger):
             raise StructureError(f"Two sites are named {name!r}. Give each a name of its own.")
         if any(arguments.is_narrow(a) or isinstance(a, Column) for a in jax.tree.leaves(fn)):
             fn = msg["fn"] = jax.tree.map(lambda a: arguments.widen(bare(a)), fn)
-        base = unwrap(fn)
+        base, mask = unwrap(fn), mask_of(fn)
         made = self._origins[name] = origin(msg)
         shape = (*msg["kwargs"].get("sample_shape", ()), *fn.shape())
         if msg["is_observed"]:
@@ -258,14 +272,15 @@ class Recorder(Messenger):
             kind, value = Kind.FIXED, _numbers(msg)
             shape = jnp.broadcast_shapes(value.shape, fn.shape())
             self.arrays[Aspect.VALUE, name] = value
-            self.arrays[Aspect.PRIOR, name] = _scaled(
-                msg, fn.log_prob(value + self._zero.astype(int))
-            )
+            self.arrays[Aspect.PRIOR, name] = _scaled(msg, fn.log_prob(self._traced(value)))
         elif name in self.choices.effects:
             kind = Kind.EFFECT
-            self.arrays[Aspect.VALUE, name] = msg["value"] = self._effect(msg, shape)
+            self.arrays[Aspect.VALUE, name] = msg["value"] = self._effect(msg, shape, mask)
         else:
-            kind, shape = Kind.PARAMETER, self._latent(msg, shape)
+            kind, shape = Kind.PARAMETER, self._latent(msg, shape, mask)
+        if kind != Kind.FIXED:
+            self._note(Aspect.MASK, name, mask)
+            self._note(Aspect.WEIGHT, name, msg["scale"])
         batch, free = (len(shape) - max(d.event_dim, d.support.event_dim) for d in (fn, base))
         self.sites[name] = Site(
             name,
@@ -281,7 +296,8 @@ class Recorder(Messenger):
             made.line,
         )
 
-    def _latent(self, msg: Message, shape: tuple[int, ...]) -> tuple[int, ...]:
+    def _latent(self, msg: Message, shape: Shape, mask: jax.Array | None) -> Shape:
+        """Record a sample site that is not integrated out, and return its shape."""
         name, fn = msg["name"], msg["fn"]
         if "_control_flow_done" in msg and self.scanned is not None:
             shape = jnp.shape(msg["value"])
@@ -289,35 +305,28 @@ class Recorder(Messenger):
             msg["value"] = self._stacked.get(name, msg["value"])
         else:
             msg["value"] = self._parameter(name, shape, fn.support)
-        value, mask = msg["value"], mask_of(fn)
+        value = msg["value"]
         prior = _scaled(msg, fn.log_prob(value))
-        if mask is not None:
-            self.arrays[Aspect.MASK, name] = mask
         if name in self.choices.missing:
-            prior = jnp.where(mark(self._blank((), bool), f"{Aspect.GIVEN} {name}"), prior, 0)
-        elif self._completes(name):
+            prior = jnp.where(marked(self._blank((), bool), Aspect.GIVEN, name), prior, 0)
+        elif mask is not None and self._completes(name):
             self.arrays[Aspect.STAND_IN, name] = _stand_in(value, mask, scalar_support(fn.support))
         self.arrays[Aspect.VALUE, name], self.arrays[Aspect.PRIOR, name] = value, prior
         return shape
 
-    def _observation(self, msg: Message, kind: Kind) -> tuple[int, ...]:
+    def _observation(self, msg: Message, kind: Kind) -> Shape:
+        """Record an observed site or a numpyro.factor, and return its shape."""
         name, fn = msg["name"], msg["fn"]
         base, value = unwrap(fn), _numbers(msg)
         self.arrays[Aspect.VALUE, name] = value
-        # Adding the traced zero keeps numpyro from judging the values before the mask is applied.
-        value = counted = value + self._zero.astype(int)
-        if value.dtype.kind == "f" and isinstance(base, _INDEXED):  # labels with gaps are reals
+        value = counted = self._traced(value)
+        if value.dtype.kind == "f" and isinstance(base, _INDEXED):  # labels with NaN are floats
             counted = jnp.nan_to_num(value).astype(int)
         self.arrays[Aspect.DATA, name] = _scaled(msg, stabilised(fn).log_prob(counted))
-        if msg["scale"] is not None:
-            self.arrays[Aspect.WEIGHT, name] = jnp.asarray(msg["scale"])
-        if (mask := mask_of(fn)) is not None:
-            self.arrays[Aspect.MASK, name] = mask
         if kind == Kind.OBSERVED:
             self.arrays[Aspect.VALID, name] = base.support(value)
             for end, bound in zip((Aspect.LOW, Aspect.HIGH), integer_bounds(base), strict=True):
-                if bound is not None:
-                    self.arrays[end, name] = jnp.asarray(bound)
+                self._note(end, name, bound)
         if isinstance(base, EventTime):
             self.arrays[Aspect.ERROR, name] = base.integration_error(value)
             self.arrays[Aspect.EVENT, name] = jnp.asarray(base.event) != 0
@@ -338,9 +347,8 @@ class Recorder(Messenger):
         value = arguments.numbers_in(value) if arguments.is_column(value) else value
         if isinstance(value, _ARRAYS):
             shape = jnp.shape(value)
-            frames = msg["cond_indep_stack"]
-            fits = all(len(shape) >= -f.dim and shape[f.dim] == f.size for f in frames)
-            self.sites[name] = Site(
-                name, Kind.DETERMINISTIC, shape, _plates(msg, len(shape) * fits)
-            )
+            stack = msg["cond_indep_stack"]
+            fits = all(len(shape) >= -p.dim and shape[p.dim] == p.size for p in stack)
+            plates = _plates(msg, len(shape)) if fits else {}
+            self.sites[name] = Site(name, Kind.DETERMINISTIC, shape, plates)
             self.arrays[Aspect.VALUE, name] = value

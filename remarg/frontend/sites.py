@@ -8,12 +8,16 @@ from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from typing import TypeAlias
 
+from jax import Array
+
+from remarg.ir.build import mark
+
 
 class Kind(StrEnum):
-    """The part that a site plays in the likelihood."""
+    """What a site is to the likelihood."""
 
     PARAMETER = auto()  # a latent sample site that is not integrated out
-    EFFECT = auto()  # one that is
+    EFFECT = auto()  # a latent sample site that is integrated out
     OBSERVED = auto()
     FACTOR = auto()  # numpyro.factor
     DETERMINISTIC = auto()
@@ -56,9 +60,9 @@ class Aspect(StrEnum):
     CODE = auto()  # the discrete ones, which count from 0
     STATES = auto()  # how many values a code takes, if finitely many
     DENSITY = auto()  # the log density of its value
-    PEAK = auto()  # a log density whose maximum is its mode, where that of PRIOR is not
+    PEAK = auto()  # a log density that peaks at the effect's mode, if PRIOR does not
     VOLUME = auto()  # the log Jacobian of the map from its coordinates to its value
-    SCALE = auto()  # what it was standardised by
+    SCALE = auto()  # the scale, or the root of the covariance, that standardises it
     MEAN = auto()  # under its prior
 
     # Of an outcome
@@ -74,6 +78,20 @@ COORDINATES = (Aspect.REAL, Aspect.CODE)
 Key: TypeAlias = tuple[Aspect, str]  # one array of the site with this name
 
 
+def marked(array: Array, aspect: Aspect, name: str, varying: bool = False) -> Array:
+    """Mark a site's array, so that the graph can be given other values for it.
+
+    It is `varying` if it depends on the effects.
+    """
+    return mark(array, f"{aspect} {name}", varying=varying)
+
+
+def key_of_mark(label: str) -> Key:
+    """Return the aspect and the site that `marked` wrote into one of a graph's marks."""
+    aspect, name = label.split(" ", 1)
+    return Aspect(aspect), name
+
+
 @dataclass(frozen=True)
 class Site:
     """A site as the model declares it.
@@ -84,12 +102,14 @@ class Site:
         The plate on each axis that has one.
     batch, free
         How many leading axes are batch axes, and how many are independent under the site's law.
+    family
+        The name of its distribution's class.
     conditioned
         Whether a handler gave an observed site its value.
     auxiliary
         Whether `reparam` made the site.
     line
-        Where the model declares it.
+        The file and the instruction at which the model declares it.
     """
 
     name: str

@@ -1,4 +1,8 @@
-"""What the parts of one likelihood must agree on, and the terms that they all repeat."""
+"""What the parts of one likelihood must agree on, and the terms that they all repeat.
+
+Takes the `Facts` of every part, which are small enough to send between processes. Raises
+`StructureError` where they conflict, and says which unowned terms must be counted only once.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -19,6 +23,12 @@ class Facts:
 
     Attributes
     ----------
+    shapes
+        Of the parameters.
+    method
+        The effects, the `rule` and the `tol`.
+    labels, size
+        The subjects' labels, if the user gave any, and their number.
     priors, derived, unowned
         By site, at one value of the parameters: their values and priors, the deterministic sites
         that no effect reaches, and the terms of no subject.
@@ -41,9 +51,8 @@ class Facts:
         independent = [name for name in names if not traced.varies(Aspect.PRIOR, name)]
         terms = {i: part.table.terms[i].var for i in rows.owners if rows.unowned(i).any()}
         pieces = [(rows.sites[i], a[rows.unowned(i)]) for i, a in traced.somewhere(terms).items()]
-        priors, values = (
-            traced.somewhere(traced.select(w, independent)) for w in (Aspect.PRIOR, Aspect.VALUE)
-        )
+        priors = traced.somewhere(traced.select(Aspect.PRIOR, independent))
+        values = traced.somewhere(traced.select(Aspect.VALUE, independent))
         return cls(
             {name: traced.sites[name].shape for name in names},
             (sorted(part.effects), part.options.rule, part.options.tol),
@@ -69,7 +78,7 @@ def differing(found: Sequence[Mapping[str, np.ndarray]]) -> list[str]:
 
 
 def repeated(parts: Sequence[Facts]) -> list[frozenset[str]]:
-    """Return for each part the terms of no subject that an earlier part has counted already."""
+    """Return for each part the sites whose unowned terms an earlier part has counted."""
     own, seen, found = set(differing([part.unowned for part in parts])), set[str](), []
     for part in parts:
         found.append(frozenset(seen & part.unowned.keys()))
@@ -89,13 +98,14 @@ def statistic_refusal(what: str) -> StructureError:
 
 
 def check_agreement(parts: Sequence[Facts]) -> None:
+    """Refuse parts that differ in their parameters, priors or method, or that share a subject."""
     first = parts[0]
     for number, part in enumerate(parts):
         for name in first.shapes.keys() | part.shapes.keys():
-            shapes = first.shapes.get(name), part.shapes.get(name)
-            if shapes[0] != shapes[1]:
+            expected, found = first.shapes.get(name), part.shapes.get(name)
+            if found != expected:
                 raise StructureError(
-                    f"Parameter {name!r} has shape {shapes[0]} in part 0 but {shapes[1]} in part "
+                    f"Parameter {name!r} has shape {expected} in part 0 but {found} in part "
                     f"{number}. Pass its size to the model as an argument, instead of computing it "
                     "from the rows of a part."
                 )

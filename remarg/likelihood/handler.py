@@ -1,10 +1,13 @@
-"""The effect handler."""
+"""The numpyro handler `marginalize`.
+
+Takes a model and the names of its effects. Called, it is a numpyro model with the effects
+integrated out; `bind` returns its `Likelihood` on some data.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import fields, replace
+from dataclasses import replace
 from numbers import Real
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +17,7 @@ from numpyro.primitives import Messenger
 from remarg.errors import StructureError
 from remarg.frontend import contents
 from remarg.frontend.call import Call
-from remarg.frontend.recorder import Message
+from remarg.frontend.origins import Message
 from remarg.frontend.sites import FITTED, Aspect
 from remarg.frontend.wrappers import unwrap
 from remarg.integrate.fixed_rules import GaussHermite
@@ -24,6 +27,8 @@ from remarg.likelihood.likelihood import Likelihood
 from remarg.likelihood.outer import with_outer_handlers
 from remarg.likelihood.parts import Parts
 from remarg.terms import sizes
+
+_LEAST_TOL = 1e-13  # below this, the rounding in a float64 log likelihood may exceed the tolerance
 
 
 class marginalize(Messenger):
@@ -35,26 +40,43 @@ class marginalize(Messenger):
 
     Parameters
     ----------
-    model
-        An ordinary numpyro model.
-    effects
+    model : callable
+        An ordinary numpyro model. If it is itself made by `marginalize`, the effects of both are
+        integrated out, and the options not given here are taken from it.
+    effects : str or iterable of str
         One site name or several. Discrete sites are summed over and continuous ones integrated.
-    tol
-        The bound on the error of each subject's log likelihood. By default 1e-6, or 1e-3 where a
-        unit has four or more continuous effects and the integrand is not Gaussian.
-    rule
-        `Laplace()` or `GaussHermite(n)`, in place of the automatic rule and of its tolerance.
-    counts
+    tol : float, optional
+        The bound on the error of each subject's log likelihood, from 1e-13 to below 1. By default
+        1e-6, or 1e-3 where a unit has four or more continuous effects and the integrand is not
+        Gaussian.
+    rule : Laplace or GaussHermite, optional
+        A fixed rule, in place of the automatic one and of its tolerance.
+    counts : array_like of int or callable, optional
         For each subject, how many people share its data.
-    weights
+    weights : array_like or callable, optional
         For each subject, a sampling weight.
-    subjects
+    subjects : dict or callable, optional
         For observed rows that no effect reaches and no plate gives a subject, ``{site: the subject
         of each row}``, or ``{site: None}`` if they are nobody's.
-    coords, dims
-        As in arviz; they name subjects and coefficients.
+    coords : dict or callable, optional
+        The labels along each dimension, as in arviz. They name subjects and coefficients.
+    dims : dict, optional
+        The dimensions of each site, as in arviz. By default, the names of its plates.
 
-    Each of `counts`, `weights`, `subjects` and `coords` may be a function of the model's arguments.
+    Raises
+    ------
+    StructureError
+        If `model`, `effects`, `tol` or `rule` is not of the kind described. The model and the other
+        options are checked once there are data.
+
+    See Also
+    --------
+    Likelihood : What `bind` returns.
+
+    Notes
+    -----
+    Where `counts`, `weights`, `subjects` or `coords` is callable, it is called with the model's
+    arguments, so that one handler serves many data sets.
 
     Examples
     --------
@@ -68,54 +90,80 @@ class marginalize(Messenger):
 
     def __init__(
         self,
-        model: Callable[..., Any],
+        model: Callable[..., object],
         effects: str | Iterable[str],
         *,
         tol: float | None = None,
         rule: GaussHermite | None = None,
-        counts: Any = None,
-        weights: Any = None,
-        subjects: Any = None,
-        coords: Any = None,
+        counts: object = None,
+        weights: object = None,
+        subjects: object = None,
+        coords: object = None,
         dims: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
-        names = (
-            tuple(effects)
-            if isinstance(effects, Iterable) and not isinstance(effects, str)
-            else (effects,)
-        )
+        several = isinstance(effects, Iterable) and not isinstance(effects, str)
+        names: tuple = tuple(effects) if several else (effects,)
         if not callable(model) or not all(isinstance(name, str) for name in names):
             raise StructureError("Call marginalize(model, effects) with a function and site names.")
-        if tol is not None and not (isinstance(tol, Real) and 1e-13 <= tol < 1):
-            raise StructureError(f"`tol` must be a number from 1e-13 to below 1, not {tol!r}.")
+        if tol is not None and not (isinstance(tol, Real) and _LEAST_TOL <= tol < 1):
+            raise StructureError(
+                f"`tol` must be a number from {_LEAST_TOL} to below 1, not {tol!r}."
+            )
         if rule is not None and not isinstance(rule, GaussHermite):
             raise StructureError(
                 f"`rule` must be remarg.Laplace() or remarg.GaussHermite(n), not {rule!r}."
             )
         options = Options(names, tol, rule, counts, weights, subjects, coords, dims)
         if isinstance(model, marginalize):
-            inner, unset = (
-                model.options,
-                [f.name for f in fields(options) if getattr(options, f.name) is None],
-            )
-            inherited = {name: getattr(inner, name) for name in unset}
-            model, options = model.fn, replace(options, effects=inner.effects + names, **inherited)
+            given = {name: value for name, value in vars(options).items() if value is not None}
+            given["effects"] = model.options.effects + names
+            model, options = model.fn, replace(model.options, **given)
         super().__init__(model)
         self.options: Options = options
 
     def __enter__(self) -> None:
         raise StructureError("marginalize wraps a model function; it cannot be used in `with`.")
 
-    def bind(self, *args: Any, **kwargs: Any) -> Likelihood:
-        """Prove the model's structure on its arguments, and return its likelihoods."""
-        given = {f.name: getattr(self.options, f.name) for f in fields(self.options)}
-        data = contents.kept({name: value for name, value in given.items() if not callable(value)})
+    def bind(self, *args: object, **kwargs: object) -> Likelihood:
+        """Prove the model's structure on its arguments, and return its likelihoods.
+
+        The data are copied, so a later change to them does not affect the result.
+
+        Parameters
+        ----------
+        *args, **kwargs
+            The model's arguments, with its outcomes observed.
+
+        Returns
+        -------
+        Likelihood
+            The model on these data, as a function of its parameters.
+
+        Raises
+        ------
+        StructureError
+            If the model does not run on the data, an effect is not a latent sample site, the
+            likelihood is not a product over subjects, or the data or the options are invalid.
+        AccuracyError
+            If no rule for these effects is within reach.
+
+        Examples
+        --------
+        >>> import remarg
+        >>> from remarg_models import environment
+        >>> remarg.marginalize(environment.model, "u").bind(**environment.data())
+        Likelihood(4 subjects; u integrated out)
+        """
+        given = {name: value for name, value in vars(self.options).items() if not callable(value)}
+        data = contents.Copier(contents.snapshot)(given)
         part = bind(Call(self.fn, args, kwargs).kept(), replace(self.options, **data))
-        part.integrals.marginal  # noqa: B018 - planned now, so that a design out of reach is refused now
+        # Plan the integral now, so that a design that is out of reach is refused now.
+        part.integrals.marginal  # noqa: B018
         return Likelihood(Parts((part,)))
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if numpyro.get_mask() is False:
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        """Run the numpyro model in which the effects are integrated out."""
+        if numpyro.get_mask() is False:  # as under Predictive, which wants draws and no density
             return self.fn(*args, **kwargs)
         traced = with_outer_handlers(Call(self.fn, args, kwargs), self.options.effects)
         # The caller compiles this into a program of its own, so padding would share nothing.
@@ -127,8 +175,8 @@ class marginalize(Messenger):
         params = part.inputs(part.values("params", visible.values, visible.values, ()))
         result, total = part.integrals.evaluate(params)
         result, _ = with_hazards_checked(part, params, result, total)
-        name, size = factor_name(part), len(part.subjects)
-        with numpyro.plate(part.subjects.dim, size):
+        name = factor_name(part)
+        with numpyro.plate(part.subjects.dim, len(part.subjects)):
             numpyro.factor(name, result.weighted(part.subjects.multipliers))
         for site, terms in result.unowned.items():
             numpyro.factor(f"{name} {site}", terms)
@@ -149,11 +197,9 @@ class _Visible(Messenger):
 
     def __init__(self, part: BoundModel) -> None:
         super().__init__()
-        self._traced = traced = part.traced
-        self._hidden = part.hidden
-        self._waiting = set(traced.sites) - self._hidden
+        self._part, self._waiting = part, set(part.sites) - part.hidden
         self._messages: dict[str, Message] = {}
-        self.values: dict[str, Any] = {}
+        self.values: dict[str, object] = {}
 
     def check_done(self) -> None:
         if not self._waiting:
@@ -165,19 +211,19 @@ class _Visible(Messenger):
         name = msg["name"]
         # An outer `scope` renames a message, and an outer `do` sends a copy after the original.
         self._messages.setdefault(name, msg)
-        if name in self._hidden:
+        if name in self._part.hidden:
             msg["stop"] = True
             if msg["type"] == "sample" and msg["value"] is None:
-                blank = np.zeros(self._traced.sites[name].shape)
-                dtype = self._traced.graph.dtypes[self._traced.vars[Aspect.VALUE, name]]
-                msg["value"] = jnp.asarray(unwrap(msg["fn"]).support.feasible_like(blank), dtype)
-        elif msg["type"] == "sample" and self._traced.varies(Aspect.PRIOR, name):
+                blank = np.zeros(self._part.sites[name].shape)
+                value = unwrap(msg["fn"]).support.feasible_like(blank)
+                msg["value"] = jnp.asarray(value, self._part.dtype(name))
+        elif msg["type"] == "sample" and self._part.traced.varies(Aspect.PRIOR, name):
             msg["fn"] = msg["fn"].mask(False)  # its density is inside the integral
 
     def postprocess_message(self, msg: Message) -> None:
         name = next((name for name in self._waiting if self._messages.get(name) is msg), None)
         if name is not None:
-            if self._traced.sites[name].kind in FITTED:
+            if self._part.sites[name].kind in FITTED:
                 self.values[name] = msg["value"]
             self._waiting.discard(name)
             self.check_done()

@@ -1,9 +1,16 @@
-"""Tables that print with their footnotes."""
+"""Tables that print with their footnotes.
 
+A `NotedTable` takes what a DataFrame does and some sentences, and shows both as text or as HTML.
+"""
+
+from collections.abc import Iterable
 from html import escape
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import pandas as pd
+
+_LONG, _ENDS = 60, 12  # rows: a table longer than pandas' own limit shows only its ends
+_SMALL, _LARGE = 1e-3, 1e9  # beyond these, four decimals say too little or too much
 
 
 class NotedTable(pd.DataFrame):
@@ -12,18 +19,18 @@ class NotedTable(pd.DataFrame):
     _metadata: ClassVar[list[str]] = ["notes"]
     notes: tuple[str, ...] = ()
 
-    def noted(self, notes: Any) -> "NotedTable":
+    def noted(self, notes: Iterable[str]) -> "NotedTable":
         self.notes = tuple(notes)
         return self
 
     def __repr__(self) -> str:
-        shown = self.to_string(max_rows=60, min_rows=12, na_rep="-", float_format=_number)
+        shown = self.to_string(max_rows=_LONG, min_rows=_ENDS, na_rep="-", float_format=_number)
         return "\n".join([shown, *self.notes])
 
     def _repr_html_(self) -> str:
-        shown = self.to_html(max_rows=60, na_rep="-", float_format=_number, notebook=True)
+        shown = self.to_html(max_rows=_LONG, na_rep="-", float_format=_number, notebook=True)
         return shown + "".join(f"<p>{escape(note)}</p>" for note in self.notes)
 
 
 def _number(value: float) -> str:
-    return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e9 else f"{value:.3e}"
+    return format(value, ".4f" if value == 0 or _SMALL <= abs(value) < _LARGE else ".3e")

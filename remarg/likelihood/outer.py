@@ -2,10 +2,10 @@
 
 Those sites are hidden, so each is announced to the handlers in a message that is never completed.
 A value that they give it is passed inside. Anything else that they do to it is refused.
+`with_outer_handlers` takes a call, and returns its trace with those values in place.
 """
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 import numpyro
@@ -15,11 +15,9 @@ from numpyro.primitives import apply_stack
 
 from remarg.errors import StructureError
 from remarg.frontend.call import Call
-from remarg.frontend.sites import Kind
+from remarg.frontend.sites import OUTCOMES, Kind
 from remarg.frontend.tracing import Traced, trace
 from remarg.ir.pytree import is_traced
-
-_INSIDE = "Apply the handler to the model that marginalize wraps."
 
 
 class _Heard(Exception):
@@ -29,16 +27,16 @@ class _Heard(Exception):
 class _NeverDrawn(dist.Distribution):
     support = dist.constraints.real
 
-    def sample(self, key: Any, sample_shape: Any = ()) -> Any:
+    def sample(self, key: object, sample_shape: object = ()) -> None:
         raise _Heard
 
 
 class _Announcement(dict):
     """A message whose value stays unset, so that numpyro goes on to draw it, which ends it."""
 
-    given: Any = None
+    given: object = None
 
-    def __setitem__(self, key: str, value: Any) -> None:
+    def __setitem__(self, key: str, value: object) -> None:
         if key == "value":
             self.given = value
         else:
@@ -46,6 +44,7 @@ class _Announcement(dict):
 
 
 def _announce(name: str, shape: tuple[int, ...] = ()) -> _Announcement:
+    """Show the handlers a sample site of this name, and return what they did to its message."""
     # It is observed and has a key, so that numpyro's initialisers and `seed` leave it alone.
     msg = _Announcement(
         type="sample",
@@ -72,23 +71,22 @@ def _announce(name: str, shape: tuple[int, ...] = ()) -> _Announcement:
 def _ignored(name: str) -> StructureError:
     return StructureError(
         f"A handler outside marginalize acts on site {name!r}, which is hidden in the integral. "
-        + _INSIDE
+        "Apply the handler to the model that marginalize wraps."
     )
 
 
-def _sources() -> list[tuple[str, Any]]:
+def _sources() -> list[tuple[str, Mapping | Callable]]:
     """Ask the handlers what they condition on or substitute, as numpyro's own `scan` does."""
-    asked: list[tuple[str, Any]] = []
+    asked: list[tuple[str, Mapping | Callable]] = []
     kwargs = {"rng_key": 0, "substitute_stack": asked}
-    message = {"type": "control_flow", "fn": lambda **_: 0, "args": (), "kwargs": kwargs}
     try:
-        apply_stack(message | {"value": None})
+        apply_stack(dict(type="control_flow", fn=lambda **_: 0, args=(), kwargs=kwargs, value=None))
     except NotImplementedError:
         raise StructureError("Put the plate inside the model that marginalize wraps.") from None
     return asked
 
 
-def _is_always(value: Any, number: Any) -> bool:
+def _is_always(value: object, number: float) -> bool:
     return value is None or (not is_traced(value) and bool(np.all(np.asarray(value) == number)))
 
 
@@ -105,22 +103,21 @@ def with_outer_handlers(call: Call, effects: Iterable[str]) -> Traced:
             key = "condition_fn" if callable(source) else "data"
             call = call.on(handlers.condition(call.model, **{key: source}))
     traced, values = trace(call, effects), {}
-    for name in traced.named(Kind.OBSERVED, Kind.FACTOR, Kind.FIXED, Kind.EFFECT):
+    for name in traced.named(*OUTCOMES, Kind.FIXED, Kind.EFFECT):
         msg = _announce(name, traced.sites[name].shape)
         if msg.keys() != neutral.keys() or not msg["is_observed"]:
             raise _ignored(name)
-        if msg.given is not None:
-            if traced.sites[name].kind == Kind.EFFECT:
-                raise StructureError(
-                    f"A handler outside marginalize gives a value to {name!r}, which is integrated "
-                    "out. Leave it out of the values or, to hold it there, use the model itself."
-                )
-            values[name] = msg.given
+        if msg.given is None:
+            continue
+        if traced.sites[name].kind == Kind.EFFECT:
+            raise StructureError(
+                f"A handler outside marginalize gives a value to {name!r}, which is integrated "
+                "out. Leave it out of the values or, to hold it there, use the model itself."
+            )
+        values[name] = msg.given
     for how, source in sources:
         if how == "substitute" and isinstance(source, Mapping):
-            values |= {
-                name: source[name] for name in traced.named(Kind.DETERMINISTIC) if name in source
-            }
+            values |= {n: source[n] for n in traced.named(Kind.DETERMINISTIC) if n in source}
     if not values:
         return traced
     return trace(traced.call.on(handlers.substitute(call.model, values)), effects)

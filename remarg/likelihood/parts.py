@@ -1,4 +1,8 @@
-"""The parts of the data that make up one likelihood, in this process and in any others."""
+"""The parts of the data that make up one likelihood, in this process and in any others.
+
+`Parts.combined` takes bound models of whole subjects, checks that they belong together, and pads
+them to share compiled code. The result joins and splits their arrays, and sums over processes.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +16,7 @@ from remarg.backend import processes
 from remarg.errors import StructureError
 from remarg.frontend.sites import FITTED, Aspect
 from remarg.ir.pytree import form, is_traced
+from remarg.ir.types import AnyArray
 from remarg.likelihood import agreement
 from remarg.likelihood.agreement import Facts
 from remarg.likelihood.bound import BoundModel
@@ -20,6 +25,7 @@ from remarg.terms import sizes
 from remarg.terms.rows import Unplaced
 from remarg.terms.subjects import Subjects
 
+# Each form is compiled separately. With more than this, the parts are better cut another way.
 MOST_FORMS = 32
 
 
@@ -31,8 +37,8 @@ class Parts(Sequence[BoundModel]):
     ----------
     distributed
         Whether other processes hold more.
-    offset, elsewhere
-        How many subjects earlier processes hold, and how many people all others do.
+    offset
+        How many subjects earlier processes hold.
     others
         The facts of all parts in all processes, if there are several.
     """
@@ -40,11 +46,11 @@ class Parts(Sequence[BoundModel]):
     local: tuple[BoundModel, ...]
     distributed: bool = False
     offset: int = 0
-    elsewhere: int = 0
     others: tuple[Facts, ...] = ()
 
     @classmethod
     def combined(cls, local: Sequence[BoundModel]) -> "Parts":
+        """Join this process's parts. In a distributed run, every process must call this."""
         distributed = processes.is_distributed()
         several = distributed or len(local) > 1
         own = ([Facts.of(part) for part in local], site_with_statistic(local) if several else None)
@@ -59,10 +65,8 @@ class Parts(Sequence[BoundModel]):
                     f"Site {name!r} has an entry for each subject, which the parts cannot share. "
                     "Integrate it out too, or use one `bind`."
                 )
-        rank = jax.process_index() if distributed else 0
-        earlier = [part for process in facts[:rank] for part in process]
+        earlier = [part for process in facts[: jax.process_index()] for part in process]
         offset = sum(part.size for part in earlier)
-        elsewhere = sum(part.people for part in every) - sum(part.people for part in own[0])
         padding = sizes.matched([part.integrals.lengths for part in local])
         repeated = agreement.repeated(every)[len(earlier) :]
         changes = zip(local, padding, repeated, strict=False)
@@ -73,7 +77,7 @@ class Parts(Sequence[BoundModel]):
                 "The model has a step, such as a scan or a sum over rows, that cannot be padded to "
                 "a common size. Use fewer parts, or parts of equal size."
             )
-        return cls(tuple(local), distributed, offset, elsewhere, tuple(every))
+        return cls(tuple(local), distributed, offset, tuple(every))
 
     def __len__(self) -> int:
         return len(self.local)
@@ -82,7 +86,7 @@ class Parts(Sequence[BoundModel]):
     def __getitem__(self, index: int) -> BoundModel: ...
     @overload
     def __getitem__(self, index: slice) -> Sequence[BoundModel]: ...
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int | slice) -> BoundModel | Sequence[BoundModel]:
         return self.local[index]
 
     @cached_property
@@ -93,16 +97,14 @@ class Parts(Sequence[BoundModel]):
         if (len(self) > 1 or self.distributed) and every[0].dim not in self[0].naming.coords:
             labels = self.offset + np.arange(len(labels))
 
-        def joined(what: str) -> Any:
-            values = [getattr(subjects, what) for subjects in every]
-            if all(value is None for value in values):
-                return None
-            filled = [
-                np.ones(len(s)) if v is None else v for s, v in zip(every, values, strict=True)
-            ]
-            return np.concatenate(filled)
+        def joined(arrays: Sequence[AnyArray | None]) -> np.ndarray | None:
+            pairs = zip(every, arrays, strict=True)
+            filled = [np.ones(len(s)) if a is None else a for s, a in pairs]
+            return None if all(a is None for a in arrays) else np.concatenate(filled)
 
-        return Subjects(every[0].dim, labels, *map(joined, ("present", "counts", "weights")))
+        present = np.concatenate([s.present for s in every])
+        counts, weights = joined([s.counts for s in every]), joined([s.weights for s in every])
+        return Subjects(every[0].dim, labels, present, counts, weights)
 
     @property
     def weighted(self) -> bool:
@@ -122,7 +124,8 @@ class Parts(Sequence[BoundModel]):
 
     @property
     def people(self) -> int:
-        return self.subjects.people + self.elsewhere
+        """The number of people with an observation, in all processes."""
+        return sum(part.people for part in self.others) if self.others else self.subjects.people
 
     def add_up(self, values: Any) -> Any:
         """Sum this process's numbers with those of the others."""
@@ -136,17 +139,17 @@ class Parts(Sequence[BoundModel]):
         return processes.add_up(np.asarray(values))
 
     def only(self, what: str) -> BoundModel:
+        """Return the one part, or refuse `what`, which cannot be done in parts."""
         if len(self) > 1 or self.distributed:
             raise StructureError(f"{what} needs all the data in one `bind`, not in parts.")
         return self[0]
 
     def axis(self, name: str) -> int | None:
         """Return the axis along which the parts' values of a site follow one another, if any."""
-        table = self[0].table
-        units = table.units.get(table.traced.choices.aliases.get(name, name))
+        units = self[0].table.units.get(self[0].aliases.get(name, name))
         if units is not None and units.axes and not units.flat:
             return units.axes[0]
-        shapes = np.array([part.traced.sites[name].shape for part in self])
+        shapes = np.array([part.sites[name].shape for part in self])
         differing = np.flatnonzero((shapes != shapes[0]).any(axis=0))
         dims = self[0].naming.dims[name]
         if self.subjects.dim in dims:
@@ -166,17 +169,17 @@ class Parts(Sequence[BoundModel]):
         repeated = all(name in part.repeated for part in self[1:])
         return arrays[0] if common or repeated else self.concatenate(name, arrays, leading)
 
-    def split(self, values: Mapping[str, Any] | None) -> list[Any]:
+    def split(self, values: Mapping[str, object] | None) -> list[Any]:
         """Undo `concatenate` for a dict of effects."""
         if len(self) == 1 or not isinstance(values, Mapping):
             return [values] * len(self)
-        pieces: list[dict[str, Any]] = [{} for _ in self]
-        for name in values.keys() & self[0].traced.sites.keys():
+        pieces: list[dict[str, np.ndarray]] = [{} for _ in self]
+        for name in values.keys() & self[0].sites.keys():
             if self[0].traced.varies(Aspect.VALUE, name):
                 axis, whole = self.axis(name), np.asarray(values[name])
-                shares: Any = whole
+                shares: np.ndarray | list[np.ndarray] = whole
                 if axis is not None:
-                    ends = np.cumsum([part.traced.sites[name].shape[axis] for part in self])
+                    ends = np.cumsum([part.sites[name].shape[axis] for part in self])
                     shares = np.split(whole, ends[:-1], axis)
                 for piece, value in zip(pieces, shares, strict=True):
                     piece[name] = value

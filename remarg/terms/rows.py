@@ -1,13 +1,13 @@
 """The subject of every observed row, or the knowledge that it has none.
 
 The proof gives a subject to each row that an effect reaches. Any other row takes its subject from
-`subjects=`, from the rest of its line in a table, or from a plate that it shares.
+`subjects=`, from the rest of its line in a table, or from a plate that it shares. `Rows` takes the
+table of terms, and gives each observed element's subject and the sites where that is in doubt.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -16,13 +16,15 @@ from remarg.frontend.arguments import as_array
 from remarg.frontend.call import unknown_site
 from remarg.frontend.naming import Naming
 from remarg.frontend.sites import FITTED, OUTCOMES, Aspect
-from remarg.frontend.tracing import Traced
+from remarg.frontend.traced import Traced, broadcast_rows
+from remarg.ir.graph import Shape
 from remarg.proof.addends import summands
 from remarg.proof.units import Role
 from remarg.proof.unreached_rows import along, by_line, nominal_owners
 from remarg.terms.table import TermTable
 
-Dims = tuple[str | None, ...]
+Dims = tuple[str | None, ...]  # the name of each axis that has one
+Declared = dict[str, np.ndarray | None]  # by site, the user's subject of each row; None if nobody's
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Unplaced:
     likely: bool
 
     def refusal(self, what: str, remedy: str = "") -> StructureError:
+        """Return the error for a result, `what`, that needs to know whose the rows are."""
         return StructureError(
             f"No effect reaches some rows of site {self.site!r}, and nothing tells whose they are, "
             f"but {what} depends on it. Give marginalize `subjects={{{self.site!r}: the subject of "
@@ -49,9 +52,7 @@ class Unplaced:
         )
 
 
-def declared_owners(
-    traced: Traced, given: Any, count: int
-) -> tuple[dict[str, np.ndarray | None], int]:
+def declared_owners(traced: Traced, given: object, count: int) -> tuple[Declared, int]:
     """Return the subject of each row of the sites in `subjects`, and the number of subjects.
 
     Without effects or `subjects`, each row of the longest outcome is a subject.
@@ -68,7 +69,7 @@ def declared_owners(
         rows = {name: shapes[name][0] for name in left if shapes[name]}
         longest = {name: np.arange(n) for name, n in rows.items() if n == max(rows.values())}
         given |= longest or {name: np.zeros((), int) for name in left}
-    owners: dict[str, np.ndarray | None] = {}
+    owners: Declared = {}
     for name, index in given.items():
         if name not in shapes:
             raise StructureError(f"In `subjects`: {unknown_site(name, shapes, 'observed site')}")
@@ -77,8 +78,8 @@ def declared_owners(
     return owners, count or 1 + largest
 
 
-def _checked(name: str, index: Any, shape: tuple[int, ...], count: int) -> np.ndarray:
-    index = np.asarray(as_array(index))
+def _checked(name: str, given: object, shape: Shape, count: int) -> np.ndarray:
+    index = np.asarray(as_array(given))
     if index.dtype.kind not in "iu" or index.min() < 0 or index.max() >= (count or np.inf):
         raise StructureError(
             f"`subjects[{name!r}]` must hold integer codes from 0 to one less than the number of "
@@ -89,7 +90,7 @@ def _checked(name: str, index: Any, shape: tuple[int, ...], count: int) -> np.nd
             f"`subjects[{name!r}]` has shape {index.shape}, but the site's rows have shape {shape}."
             + " Leave the rows of a factor unsummed." * (not shape)
         )
-    return np.broadcast_to(index.reshape(index.shape + (1,) * (len(shape) - index.ndim)), shape)
+    return broadcast_rows(index, shape)
 
 
 def _filled(owner: np.ndarray, other: np.ndarray) -> np.ndarray:
@@ -117,23 +118,19 @@ def _from_plates(owner: np.ndarray, dims: Dims, donor: np.ndarray, its: Dims) ->
 
 
 class Rows:
-    """Whose the observed terms are. Each dict has the numbers of the "data" terms as its keys.
+    """Whose the observed terms are. Each dict has the numbers of the DATA terms as its keys.
 
     Attributes
     ----------
+    sites
+        The site of each term.
     owners
         The subject of each element that counts, or -1. Masked ones may have either.
     counted
         Which elements are not masked.
     """
 
-    def __init__(
-        self,
-        table: TermTable,
-        naming: Naming,
-        declared: Mapping[str, np.ndarray | None],
-        count: int,
-    ) -> None:
+    def __init__(self, table: TermTable, naming: Naming, declared: Declared, count: int) -> None:
         self._table, self._naming, self._declared, self._count = table, naming, declared, count
         numbers = table.numbers([Role.DATA])
         self.sites = {i: table.terms[i].site for i in numbers}
@@ -156,6 +153,7 @@ class Rows:
         return replace(table, grouping=grouping, attached=attached)
 
     def _with_declared(self, term: int) -> np.ndarray:
+        """Return a term's proved subjects, with those of `subjects=` in the gaps."""
         site, owner = self.sites[term], self._table.owners[term]
         declared = self._declared.get(site)
         if declared is None or declared.shape != owner.shape:
@@ -189,13 +187,14 @@ class Rows:
     def all_owners(self) -> dict[int, np.ndarray]:
         """`owners`, with the subjects of the masked elements too, as far as they can be told."""
         table, owners = self._table, dict(self.owners)
-        open_ = [i for i in owners if (owners[i] < 0).any() and self.sites[i] not in self._declared]
-        masked = [i for i in open_ if not self.counted[i].all() and table.terms[i].units]
+        undeclared = [i for i in owners if self.sites[i] not in self._declared]
+        gapped = [i for i in undeclared if (owners[i] < 0).any()]
+        masked = [i for i in gapped if not self.counted[i].all() and table.terms[i].units]
         variables = [table.terms[i].var for i in masked]
         written = nominal_owners(table.graph, table.source_subjects(), variables)
         owners |= {i: _filled(owners[i], found) for i, found in zip(masked, written, strict=True)}
         for _ in range(2):  # a site that takes its subjects from one plate may pass them to another
-            for i in open_:
+            for i in gapped:
                 donors = [*self._effects(), *((owners[j], self._dims(j)) for j in owners if j != i)]
                 for donor, dims in donors:
                     owners[i] = _from_plates(owners[i], self._dims(i), donor, dims)
@@ -206,9 +205,7 @@ class Rows:
         """Return the subjects of a site's rows, for an array whose leading axes are those rows."""
         for i, owner in (self.all_owners if masked else self.owners).items():
             if self.sites[i] == name and owner.shape == tuple(shape[: owner.ndim]):
-                return np.broadcast_to(
-                    np.expand_dims(owner, tuple(range(owner.ndim, len(shape)))), shape
-                )
+                return broadcast_rows(owner, tuple(shape))
         return None
 
     @cached_property
@@ -221,6 +218,7 @@ class Rows:
 
     @cached_property
     def unplaced(self) -> list[Unplaced]:
+        """The sites with rows that may be some subject's, though nothing tells whose."""
         found = (self._judge(i) for i in self.owners if self.unowned(i).any())
         return [site for site in found if site is not None]
 
@@ -230,12 +228,14 @@ class Rows:
         graph, site = traced.graph, traced.sites[self.sites[term]]
         if site.name in self._declared or site.kind not in OUTCOMES:
             return None
-        parameters = traced.select(Aspect.VALUE, traced.named(*FITTED)).values()
+        parameters = traced.values_of(*FITTED).values()
+        # How many numbers among the parameters the term reads.
         read = sum(graph.size(source) for source in parameters if var in graph.reached([source]))
         if (self.owners[term] >= 0).any():
             return Unplaced(site.name, read > 0, likely=True)
         rows = max(map(graph.size, summands(graph, var)))
-        apart = rows < self.present.sum() and bool(site.plates)  # as a plate of outside studies is
+        # A plate with fewer rows than there are subjects holds others, such as outside studies.
+        apart = rows < self.present.sum() and bool(site.plates)
         if apart or rows == 1 or (site.conditioned and not read):
             return None
         if rows <= read and rows != self._count:  # a term for each coefficient

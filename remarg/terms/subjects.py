@@ -1,4 +1,8 @@
-"""Who the subjects are: their number, labels and weights."""
+"""Who the subjects are: their number, labels and weights.
+
+Takes the table of terms, the names of the axes and the user's `counts` and `weights`, and gives
+what goes into a `Subjects`.
+"""
 
 from dataclasses import dataclass
 from itertools import product
@@ -10,15 +14,20 @@ from remarg.errors import StructureError
 from remarg.frontend.arguments import as_array
 from remarg.frontend.naming import Naming
 from remarg.ir.pytree import is_traced
+from remarg.ir.types import AnyArray
 from remarg.terms.table import TermTable
+
+_MOST_NAMED = 5  # subjects in a message: enough to look up, and still one line
 
 
 @dataclass(frozen=True)
 class Subjects:
-    """The independent units of the likelihood.
+    """The subjects, over which the likelihood is a product.
 
     Attributes
     ----------
+    dim
+        The name of the axis along which they lie.
     present
         Which have an observation.
     counts, weights
@@ -28,8 +37,8 @@ class Subjects:
     dim: str
     labels: np.ndarray
     present: np.ndarray
-    counts: Any = None
-    weights: Any = None
+    counts: AnyArray | None = None
+    weights: AnyArray | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -37,10 +46,8 @@ class Subjects:
     @property
     def multipliers(self) -> Any:
         """What each subject's log likelihood is multiplied by in the total."""
-        result = np.ones(len(self))
-        for factor in (self.counts, self.weights):
-            result = result if factor is None else result * factor
-        return result
+        counts, weights = (1 if a is None else a for a in (self.counts, self.weights))
+        return np.ones(len(self)) * counts * weights
 
     @property
     def people(self) -> int:
@@ -50,8 +57,8 @@ class Subjects:
     def describe(self, which: np.ndarray) -> str:
         """Name the first few of the flagged subjects."""
         labels = self.labels[np.flatnonzero(which)]
-        more = f" and {len(labels) - 5:,} more" if len(labels) > 5 else ""
-        return f"subject{'s' * (len(labels) > 1)} {', '.join(map(str, labels[:5]))}{more}"
+        more = f" and {len(labels) - _MOST_NAMED:,} more" if len(labels) > _MOST_NAMED else ""
+        return f"subject{'s' * (len(labels) > 1)} {', '.join(map(str, labels[:_MOST_NAMED]))}{more}"
 
 
 def identify(table: TermTable, naming: Naming, count: int) -> tuple[str, np.ndarray]:
@@ -62,6 +69,7 @@ def identify(table: TermTable, naming: Naming, count: int) -> tuple[str, np.ndar
         site, axis = table.by_row
         dim = next(filter(None, naming.dims[site][axis : axis + 1]), dim)
     elif grouping.factors and not grouping.crossed:
+        # An effect with one unit for each subject, on axes of its own, can lend them its names.
         sites = grouping.factors[0].sites
         whole = [name for name, index in sites.items() if np.array_equal(index, labels)]
         shaped = [name for name in whole if not units[name].flat]
@@ -76,11 +84,11 @@ def identify(table: TermTable, naming: Naming, count: int) -> tuple[str, np.ndar
     return dim, naming.coords.get(dim, labels)
 
 
-def per_subject(argument: str, values: Any, count: int) -> Any:
+def per_subject(argument: str, given: object, count: int) -> AnyArray | None:
     """Check `counts` or `weights`."""
-    if values is None:
+    if given is None:
         return None
-    values = as_array(values)
+    values = as_array(given)
     if values.shape != (count,) or values.dtype.kind not in "bif":
         raise StructureError(
             f"`{argument}` must hold one number for each of the {count} subjects, but has shape "

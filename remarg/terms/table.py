@@ -1,7 +1,11 @@
-"""A model on its data, with the factorisation proved and every term given to a subject."""
+"""A model on its data, with the factorisation proved and every term given to a subject.
+
+`prove` takes a traced model, and returns its `TermTable` or says what couples the subjects. The
+other modules of this folder take that table as their input.
+"""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from math import prod
 from typing import Any
@@ -11,13 +15,15 @@ import numpy as np
 from remarg.backend.function import Function, extract
 from remarg.frontend import checks
 from remarg.frontend.naming import Naming
-from remarg.frontend.sites import FITTED, Aspect, Kind
-from remarg.frontend.tracing import Traced
+from remarg.frontend.sites import FITTED, Aspect, Key, Kind
+from remarg.frontend.traced import Traced
 from remarg.ir.graph import Graph, Var
 from remarg.proof import gaps, indices
 from remarg.proof.grouping import Grouping, follow, group, renumbered
 from remarg.proof.units import Claim, Proof, Role, Term, Units
 from remarg.proof.unreached_rows import along, by_line, imputes, nominal_owners
+
+Fillers = dict[str, np.ndarray]  # by deterministic site, the elements that mean nothing
 
 
 def flag(name: str) -> str:
@@ -31,6 +37,8 @@ class TermTable:
 
     Attributes
     ----------
+    units
+        For each effect, how its elements fall into units.
     owners
         For each term, the subject whose effects reach each element, or -1.
     attached
@@ -65,7 +73,13 @@ class TermTable:
 
     def source_subjects(self) -> dict[Var, np.ndarray]:
         """Return the subject of each element of each variable that is integrated over."""
-        return _source_subjects(self.traced, self.units, self.grouping)
+        shapes = self.graph.shapes
+        return {
+            var: self.units[name].spread(factor.subject[index].astype(np.int32), shapes[var])
+            for factor in self.grouping.factors
+            for name, index in factor.sites.items()
+            for var in self.traced.sources(name)
+        }
 
     def function(self, inputs: Mapping[Any, Var], outputs: Mapping[Any, Var]) -> Function:
         """Return some variables as a function of the parameters, and of others that are given."""
@@ -81,12 +95,12 @@ class TermTable:
     @property
     def inputs(self) -> dict[str, Var]:
         """The variables that `params` supplies."""
-        return self.traced.select(Aspect.VALUE, self.traced.named(*FITTED)) | self.flags
+        return self.traced.values_of(*FITTED) | self.flags
 
-    def unit_steps(self, names: Iterable[str]) -> Iterator[dict[tuple[Aspect, str], np.ndarray]]:
+    def unit_steps(self, names: Iterable[str]) -> Iterator[dict[Key, np.ndarray]]:
         """Yield some effects' real coordinates, with each in turn at 1 in every unit."""
         sources = self.traced.select(Aspect.REAL, names)
-        shapes = {name: self.traced.graph.shapes[var] for name, var in sources.items()}
+        shapes = {name: self.graph.shapes[var] for name, var in sources.items()}
         zeros = {(Aspect.REAL, name): np.zeros(shape) for name, shape in shapes.items()}
         for name, shape in shapes.items():
             seen = self.units[name].seen(shape)
@@ -96,19 +110,17 @@ class TermTable:
                 yield zeros | {(Aspect.REAL, name): np.broadcast_to(step, seen).reshape(shape)}
 
     def numbers(self, roles: Collection[Role]) -> list[int]:
+        """Return the places in `terms` of those with some roles."""
         return [i for i, term in enumerate(self.terms) if term.role in roles]
 
 
 def _sums(traced: Traced, targets: Collection[str]) -> list[tuple[str, Role, Var]]:
-    effects = traced.named(Kind.EFFECT)
-    dependent = [
-        name
-        for name in traced.named(Kind.PARAMETER, Kind.FIXED)
-        if traced.varies(Aspect.PRIOR, name)
-    ]
+    """Return the arrays that the proof splits into terms, each with its site and its role."""
+    effects, latent = traced.named(Kind.EFFECT), traced.named(Kind.PARAMETER, Kind.FIXED)
+    # A prior that depends on an effect stays inside the integral, as the data do.
+    inside = traced.select(Aspect.PRIOR, (n for n in latent if traced.varies(Aspect.PRIOR, n)))
     sums = {
-        Role.DATA: traced.select(Aspect.DATA, traced.sites)
-        | traced.select(Aspect.PRIOR, dependent),
+        Role.DATA: traced.select(Aspect.DATA, traced.sites) | inside,
         Role.PRIOR: traced.select(Aspect.PRIOR, effects),
         Role.PEAK: traced.select(Aspect.PRIOR, effects) | traced.select(Aspect.PEAK, effects),
         Role.DENSITY: traced.select(Aspect.DENSITY, effects),
@@ -120,6 +132,8 @@ def _sums(traced: Traced, targets: Collection[str]) -> list[tuple[str, Role, Var
 
 
 def _claims(traced: Traced, naming: Naming) -> dict[str, Claim]:
+    """Return what the declaration of each effect says about its units."""
+
     def label(name: str, axis: int, index: int) -> str:
         return str(naming.labels(name, axis)[index])
 
@@ -140,47 +154,26 @@ def _claims(traced: Traced, naming: Naming) -> dict[str, Claim]:
 
 def _densities(traced: Traced, targets: Collection[str]) -> list[tuple[str, Var]]:
     """Return by site the arrays that no fault in the data may reach."""
-    found = [traced.select(what, traced.sites) for what in (Aspect.DATA, Aspect.PRIOR)]
-    return [
-        pair for some in (*found, traced.select(Aspect.VALUE, targets)) for pair in some.items()
-    ]
+    data, priors = (traced.select(what, traced.sites) for what in (Aspect.DATA, Aspect.PRIOR))
+    return [*data.items(), *priors.items(), *traced.select(Aspect.VALUE, targets).items()]
 
 
-def _attempt(
-    traced: Traced, naming: Naming, targets: Collection[str]
-) -> tuple[Proof, dict[str, np.ndarray]]:
-    densities, derived = (
-        _densities(traced, targets),
-        traced.select(Aspect.VALUE, traced.named(Kind.DETERMINISTIC)),
-    )
-    fillers = gaps.repair(traced.graph, densities, derived)
+def _attempt(traced: Traced, naming: Naming, targets: Collection[str]) -> tuple[Proof, Fillers]:
+    """Keep the gaps in the data from reaching any density, and follow the effects to the terms."""
+    densities = _densities(traced, targets)
+    fillers = gaps.repair(traced.graph, densities, traced.values_of(Kind.DETERMINISTIC))
     indices.trust(traced.graph, [var for _, var in densities])
     return Proof(traced.graph, _claims(traced, naming), _sums(traced, targets)), fillers
 
 
-def _check_indices(traced: Traced, targets: Collection[str]) -> dict[str, np.ndarray]:
-    codes, last = traced.select(Aspect.CODE, traced.named(Kind.EFFECT)), {}
-    for name, var in codes.items():
+def _check_indices(traced: Traced, targets: Collection[str]) -> Fillers:
+    """Refuse an index out of range that reaches a density, and return where else one reaches."""
+    last_codes = {}
+    for name, var in traced.select(Aspect.CODE, traced.sites).items():
         if (states := traced.known(Aspect.STATES, name)) is not None:
-            last[var] = int(states) - 1
-    derived = traced.select(Aspect.VALUE, traced.named(Kind.DETERMINISTIC))
-    return indices.check(traced.graph, _densities(traced, targets), derived, last)
-
-
-def _is_indexed(traced: Traced, name: str) -> bool:
-    value = traced.vars[Aspect.VALUE, name]
-    return any(op.name == "gather" and op.inputs[0] == value for op in traced.graph.ops)
-
-
-def _source_subjects(
-    traced: Traced, units: Mapping[str, Units], grouping: Grouping
-) -> dict[Var, np.ndarray]:
-    return {
-        var: units[name].spread(factor.subject[index].astype(np.int32), traced.graph.shapes[var])
-        for factor in grouping.factors
-        for name, index in factor.sites.items()
-        for var in traced.sources(name)
-    }
+            last_codes[var] = int(states) - 1
+    derived = traced.values_of(Kind.DETERMINISTIC)
+    return indices.check(traced.graph, _densities(traced, targets), derived, last_codes)
 
 
 def _reached_owners(traced: Traced, terms: Sequence[Term], grouping: Grouping) -> list[np.ndarray]:
@@ -189,63 +182,59 @@ def _reached_owners(traced: Traced, terms: Sequence[Term], grouping: Grouping) -
     for number, term in enumerate(terms):
         owner = np.broadcast_to(np.int32(-1), traced.graph.shapes[term.var])
         for factor in grouping.factors if grouping.crossed else grouping.factors[:1]:
-            if (unit := factor.owners[number]) is not None:
-                owner = (
-                    np.maximum(owner, follow(unit, factor.subject)) if grouping.crossed else unit
-                )
+            unit = factor.owners[number]
+            if unit is not None and grouping.crossed:
+                owner = np.maximum(owner, follow(unit, factor.subject))
+            elif unit is not None:  # the outermost units are the subjects
+                owner = unit
         owners.append(owner)
     return owners
 
 
-def _imputed_axis(traced: Traced, term: Term, owner: np.ndarray, count: int) -> int | None:
-    """Return the axis of a term's rows, if each subject is one row with a gap that it fills."""
+def _gapped(table: TermTable) -> Iterator[int]:
+    """Yield the observed terms in which effects reach some rows, and miss others that count."""
+    for i in table.numbers([Role.DATA]):
+        term = table.terms[i]
+        if term.units and (table.traced.counted(term) & (table.owners[i] < 0)).any():
+            yield i
+
+
+def _imputed_rows(table: TermTable, term: int) -> tuple[int, np.ndarray] | None:
+    """Return a term's axis of rows and their subjects, if each subject fills a gap in one row."""
+    owner, count = table.owners[term], table.subjects
     for axis, size in enumerate(owner.shape):
         lines = by_line(owner, axis) if size > count else None
         if lines is not None and np.array_equal(np.sort(lines[lines >= 0]), np.arange(count)):
-            return axis if imputes(traced.graph, term.var) else None
+            return (axis, lines) if imputes(table.graph, table.terms[term].var) else None
     return None
 
 
-def _with_owners(
-    traced: Traced,
-    units: Mapping[str, Units],
-    terms: Sequence[Term],
-    grouping: Grouping,
-    declared: Collection[str],
-) -> tuple[Grouping, list[np.ndarray], tuple[str, int] | None]:
-    """Give a subject to the rows that no effect reaches, in the sites where some do."""
-    owners = _reached_owners(traced, terms, grouping)
-    gapped = [
-        i
-        for i, term in enumerate(terms)
-        if term.role == Role.DATA and term.units and (traced.counted(term) & (owners[i] < 0)).any()
-    ]
-    count = grouping.subjects
-    axes = {
-        i: _imputed_axis(traced, terms[i], owners[i], count) for i in gapped if not grouping.crossed
-    }
-    lines = {i: by_line(owners[i], axis) for i, axis in axes.items() if axis is not None}
-    by_row = None
-    if lines:  # a row with nothing to impute is a subject like the others
-        first, *_ = lines
-        pattern = lines[first]
-        assert pattern is not None
-        numbering = np.argsort(pattern)[len(pattern) - count :].astype(np.int32)
-        grouping, by_row = (
-            renumbered(grouping, numbering, len(pattern)),
-            (terms[first].site, axes[first] or 0),
-        )
-        owners = _reached_owners(traced, terms, grouping)
-        for i in [i for i in lines if np.array_equal(lines[i], pattern)]:  # type: ignore[arg-type]
-            rows = along(np.arange(len(pattern), dtype=np.int32), axes[i] or 0, owners[i].ndim)
-            owners[i] = np.where(traced.counted(terms[i]), rows, -1)
-            gapped.remove(i)
-    gapped = [i for i in gapped if terms[i].site not in declared]
-    sources = _source_subjects(traced, units, grouping) if gapped else {}
-    written = nominal_owners(traced.graph, sources, [terms[i].var for i in gapped])
+def _with_rows_as_subjects(table: TermTable) -> TermTable:
+    """Where the effects only impute, make a row with nothing to impute a subject like the rest."""
+    imputed = {i: found for i in _gapped(table) if (found := _imputed_rows(table, i))}
+    if not imputed:
+        return table
+    first, (first_axis, pattern) = next(iter(imputed.items()))
+    rows = np.arange(len(pattern), dtype=np.int32)
+    row_of_subject = rows[np.argsort(pattern)[len(rows) - table.subjects :]]
+    grouping = renumbered(table.grouping, row_of_subject, len(rows))
+    owners = _reached_owners(table.traced, table.terms, grouping)
+    for i, (axis, lines) in imputed.items():
+        if np.array_equal(lines, pattern):
+            counted = table.traced.counted(table.terms[i])
+            owners[i] = np.where(counted, along(rows, axis, counted.ndim), -1)
+    by_row = (table.terms[first].site, first_axis)
+    return replace(table, grouping=grouping, owners=owners, by_row=by_row)
+
+
+def _with_nominal_owners(table: TermTable, declared: Collection[str]) -> TermTable:
+    """Give a row that no effect reaches to the subject in whose terms it is written."""
+    gapped = [i for i in _gapped(table) if table.terms[i].site not in declared]
+    sources, owners = table.source_subjects() if gapped else {}, list(table.owners)
+    written = nominal_owners(table.graph, sources, [table.terms[i].var for i in gapped])
     for i, owner in zip(gapped, written, strict=True):
         owners[i] = np.where(owners[i] < 0, owner, owners[i])
-    return grouping, owners, by_row
+    return replace(table, owners=owners)
 
 
 def prove(
@@ -262,15 +251,15 @@ def prove(
     """
     checks.check_sites(traced)
     spoilt = _check_indices(traced, targets)
-    indexed = {name for name in traced.named(Kind.EFFECT) if _is_indexed(traced, name)}
+    gathered = {op.inputs[0] for op in traced.graph.ops if op.name == "gather"}
+    # An effect that is never indexed may hold several entries for each subject in a flat vector.
+    flat = {name: var not in gathered for name, var in traced.values_of(Kind.EFFECT).items()}
     proof, fillers = _attempt(traced, naming, targets)
     if not proof.is_settled():  # a coupling may turn out to be multiplied by a known zero
         traced = traced.sparse()
         proof, fillers = _attempt(traced, naming, targets)
     fillers |= {name: where | fillers.get(name, False) for name, where in spoilt.items()}
-    units = {
-        name: proof.units(name, flat=name not in indexed) for name in traced.named(Kind.EFFECT)
-    }
+    units = {name: proof.units(name, flat=flat[name]) for name in flat}
     terms = proof.terms(units)
     checks.check_vectorised(traced, units, terms)
 
@@ -278,7 +267,8 @@ def prove(
         axes = units[name].axes
         return str(naming.labels(name, axes[0])[unit] if len(axes) == 1 else unit)
 
-    grouping, owners, by_row = _with_owners(
-        traced, units, terms, group(units, terms, label), declared
-    )
-    return TermTable(traced, units, terms, grouping, owners, fillers, by_row)
+    grouping = group(units, terms, label)
+    owners = _reached_owners(traced, terms, grouping)
+    table = TermTable(traced, units, terms, grouping, owners, fillers)
+    table = table if grouping.crossed else _with_rows_as_subjects(table)
+    return _with_nominal_owners(table, declared)
