@@ -1,10 +1,12 @@
 """One model bound to one set of data: the object that fits, predictions and plots work from.
 
-`bind` traces and proves a call, and returns a `BoundModel`. That answers questions about the sites
-and the subjects, checks the user's values, and holds the `Integrals` that evaluate it.
+`bind` takes a model with its arguments and the options of `marginalize`, proves its structure, and
+returns a `BoundModel`. That answers questions about the sites and the subjects, checks the user's
+values, and holds the `Integrals` that evaluate it. Its `traced`, `table`, `rows`, `integrals` and
+`function` are for `likelihood/` and `newdata/` only.
 """
 
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
@@ -17,11 +19,12 @@ from remarg.errors import AccuracyError, StructureError
 from remarg.frontend import checks
 from remarg.frontend.call import Call, unknown_site
 from remarg.frontend.naming import Naming
-from remarg.frontend.sites import FITTED, OUTCOMES, Aspect, Kind, Site
+from remarg.frontend.sites import FITTED, OUTCOMES, Aspect, Key, Kind, Site
 from remarg.frontend.tracing import Traced, trace
 from remarg.integrate.fixed_rules import GaussHermite
 from remarg.ir.graph import Var
 from remarg.ir.pytree import is_traced
+from remarg.ir.types import AnyArray
 from remarg.likelihood.integrals import Integrals
 from remarg.likelihood.marginal import Marginal, Unowned
 from remarg.proof.units import Role
@@ -32,6 +35,8 @@ from remarg.terms.table import TermTable, flag, prove
 
 T = TypeVar("T")
 
+TINY = 1e-300  # stands in for 0 where that is not allowed, and is too small to change a sum
+
 
 @dataclass(frozen=True)
 class Options:
@@ -40,11 +45,11 @@ class Options:
     effects: tuple[str, ...]
     tol: float | None = None
     rule: GaussHermite | None = None
-    counts: Any = None
-    weights: Any = None
-    subjects: Any = None
-    coords: Any = None
-    dims: Any = None
+    counts: object = None
+    weights: object = None
+    subjects: object = None
+    coords: object = None
+    dims: Mapping[str, Sequence[str]] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +77,7 @@ class BoundModel:
     stand_in: Marginal | None = None
     _cache: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return bind, (self.call, self.options)
 
     def cached(self, key: Hashable, make: Callable[[], T]) -> T:
@@ -94,6 +99,11 @@ class BoundModel:
         )
 
     @property
+    def working_call(self) -> Call:
+        """`call` in the form in which the model runs, from which to derive calls on other rows."""
+        return self.traced.call
+
+    @property
     def sites(self) -> Mapping[str, Site]:
         return self.traced.sites
 
@@ -110,6 +120,14 @@ class BoundModel:
     @property
     def is_crossed(self) -> bool:
         return self.table.grouping.crossed
+
+    @property
+    def is_mostly_one_subject(self) -> bool:
+        """Whether crossing joins over half of all the factors' units into a single subject."""
+        if not self.is_crossed:
+            return False
+        units = np.bincount(np.concatenate([f.subject for f in self.table.grouping.factors]))
+        return bool(2 * units.max() > units.sum())
 
     @property
     def tol(self) -> float:
@@ -129,14 +147,43 @@ class BoundModel:
         """Tell which elements of a site are masked."""
         return self.traced.masked(name)
 
+    def fillers(self, name: str) -> np.ndarray:
+        """Tell which elements of a deterministic site come from masked gaps, and mean nothing."""
+        return self.table.fillers.get(name, np.zeros((), bool))
+
+    def observations(self, name: str) -> np.ndarray | None:
+        """Return a site's value, if the data alone decide it."""
+        return self.traced.known(Aspect.VALUE, name)
+
+    def shape(self, key: Key) -> tuple[int, ...]:
+        """Return the shape of one of a site's arrays."""
+        return self.traced.graph.shapes[self.traced.vars[key]]
+
+    def unit_axes(self, name: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Return a shape in which to see a site, and the axes of it that run over its units.
+
+        For a site that is no effect, that is the subjects' axis or else the first.
+        """
+        shape, dims = self.sites[name].shape, self.naming.dims[name]
+        if name in self.table.units:
+            return self.table.units[name].view, self.table.units[name].axes
+        if self.subjects.dim in dims:
+            return shape, (dims.index(self.subjects.dim),)
+        return shape, (0,) if shape else ()
+
+    def _reached_from(self, names: Collection[str]) -> set[str]:
+        reached = self.traced.graph.reached(self.traced.select(Aspect.VALUE, names).values())
+        return {name for name in self.sites if self.traced.vars[Aspect.VALUE, name] in reached}
+
+    @cached_property
+    def unknown(self) -> set[str]:
+        """The sites that depend on missing outcomes which are neither integrated nor sampled."""
+        return self._reached_from(self.traced.choices.missing)
+
     @cached_property
     def hidden(self) -> set[str]:
         """The sites that the marginal stands in for, or that have no one value under it."""
-        traced = self.traced
-        sources = traced.select(Aspect.VALUE, [*self.table.units, *traced.choices.missing])
-        reached = traced.graph.reached(sources.values())
-        unsettled = {name for name in traced.sites if traced.vars[Aspect.VALUE, name] in reached}
-        return unsettled | set(traced.named(*OUTCOMES))
+        return self._reached_from(self.effects) | self.unknown | set(self.named(*OUTCOMES))
 
     @cached_property
     def levels(self) -> int:
@@ -151,25 +198,25 @@ class BoundModel:
 
         A param that only sets how far `reparam` centres a site is no part of the model.
         """
-        sites = (self.traced.sites[name] for name in self.traced.named(*kinds))
+        sites = (self.sites[name] for name in self.named(*kinds))
         own = (site.name for site in sites if not (site.kind == Kind.PARAM and site.auxiliary))
         return tuple(name for name in own if name not in self.hidden)
 
     def function(self, inputs: Mapping[Any, Var], outputs: Mapping[Any, Var]) -> function.Function:
-        """Return some of the traced arrays as a function of any of the parameters and other marks.
+        """Return some of the traced arrays as a function of any of the parameters and other inputs.
 
         One that is not given keeps the value with which the model was traced.
         """
         return function.extract(self.traced.graph, {**self.table.inputs, **inputs}, outputs)
 
     @cached_property
-    def _defaults(self) -> dict[str, Any]:
+    def _defaults(self) -> dict[str, np.ndarray]:
         names = [*self.optional, *self.table.flags]
         return self.function({}, {name: self.table.inputs[name] for name in names}).on_host({})
 
-    def params(self, params: Mapping[str, Any] | None) -> dict[str, Any]:
+    def params(self, params: object) -> dict[str, Any]:
         """Check the user's parameters, and return the inputs of the compiled functions."""
-        names = self.traced.named(*FITTED)
+        names = self.named(*FITTED)
         required = [name for name in names if name not in self.optional]
         given = self.values("params", params, names, required)
         if not is_traced(given):
@@ -182,7 +229,7 @@ class BoundModel:
         return self._defaults | given | {k: v for k, v in flags.items() if k in self._defaults}
 
     def values(
-        self, argument: str, given: Any, names: Collection[str], required: Collection[str]
+        self, argument: str, given: object, names: Collection[str], required: Collection[str]
     ) -> dict[str, Any]:
         """Check a dict of site values, and return those that are named, as arrays."""
         given = {} if given is None else given
@@ -192,9 +239,9 @@ class BoundModel:
                 f"{type(given).__name__}."
             )
         for name in given:
-            if name not in self.traced.sites:
+            if name not in self.sites:
                 raise StructureError(f"In `{argument}`: {unknown_site(name, names)}")
-            site, held = self.traced.sites[name], self.traced.known(Aspect.VALUE, name)
+            site, held = self.sites[name], self.observations(name)
             fixed = site.kind == Kind.FIXED or site.conditioned
             if fixed and held is not None and not is_traced(given) and np.any(given[name] != held):
                 raise StructureError(
@@ -208,9 +255,8 @@ class BoundModel:
             )
         values = {}
         for name in filter(given.__contains__, names):
-            value: Any = given[name]
-            shape, dtype = self.traced.sites[name].shape, self.dtype(name)
-            value = (jnp if is_traced(value) else np).asarray(value, dtype)
+            xp, shape = jnp if is_traced(given[name]) else np, self.sites[name].shape
+            value = xp.asarray(given[name], self.dtype(name))
             if value.shape != shape:
                 raise StructureError(
                     f"`{argument}[{name!r}]` has shape {value.shape}, but the site has shape "
@@ -219,15 +265,15 @@ class BoundModel:
             values[name] = value
         return values
 
-    def dtype(self, name: str) -> Any:
+    def dtype(self, name: str) -> np.dtype:
         return self.traced.graph.dtypes[self.traced.vars[Aspect.VALUE, name]]
 
-    def _check_supports(self, params: dict[str, Any]) -> None:
+    def _check_supports(self, params: Mapping[str, np.ndarray]) -> None:
         valid = self.cached(
             "valid", lambda: self.function({}, self.traced.select(Aspect.VALID, self.table.inputs))
         )
         # A scale of exactly zero is on the edge of its support, and still has a likelihood.
-        nudged = {name: np.where(value == 0, 1e-300, value) for name, value in params.items()}
+        nudged = {name: np.where(value == 0, TINY, value) for name, value in params.items()}
         for name, inside in valid.on_host(params).items():
             if name in params and not inside.all() and not valid.on_host(nudged)[name].all():
                 raise StructureError(
@@ -235,12 +281,12 @@ class BoundModel:
                     "prior. Give values on the constrained scale."
                 )
 
-    def require(self, ok: Any, error: Any) -> None:
+    def require(self, ok: AnyArray, error: AnyArray) -> None:
         """Raise if some subject's integral failed, unless that cannot be known yet."""
-        if is_traced(ok) or np.all(ok := np.asarray(ok)):
+        if is_traced(ok) or not (failed := ~np.asarray(ok)).any():
             return
-        who, tol = self.subjects.describe(~ok), self.tol
-        worst = np.nan if is_traced(error) else np.max(np.asarray(error)[~ok])
+        who, tol = self.subjects.describe(failed), self.tol
+        worst = np.nan if is_traced(error) else np.max(np.asarray(error)[failed])
         if worst <= tol:
             raise AccuracyError(
                 f"The likelihood of {who} is zero or NaN wherever it was tried. Check that the "
@@ -253,7 +299,7 @@ class BoundModel:
             "reparameterise the model, raise `tol`, or leave the effect to the sampler."
         )
 
-    def with_model(self, model: Callable[..., Any]) -> "BoundModel":
+    def with_model(self, model: Callable[..., object]) -> "BoundModel":
         """Return another model, bound to the same arguments with the same options."""
         return bind(self.call.on(model), self.options)
 
@@ -277,7 +323,8 @@ def bind(
     traced = traced or trace(call, options.effects)
     run = traced.call
 
-    def data(option: Any) -> Any:
+    def data(option: object) -> Any:
+        """Return an option, which may be a function of the model's arguments."""
         return run.on(option)() if callable(option) else option
 
     if not targets:

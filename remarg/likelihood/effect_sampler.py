@@ -1,38 +1,67 @@
-"""For each draw of the parameters: a draw of the effects, and each subject's log likelihood."""
+"""Draws of the effects given the data, one for each draw of the parameters.
 
-from collections.abc import Mapping, Sequence
+An `EffectSampler` takes a bound model and the keys of some of its arrays. Called on draws of the
+parameters, it returns those arrays at the drawn effects, and each subject's log likelihood.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
-from itertools import starmap
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 from jax import lax
+from tqdm.auto import tqdm
 
 from remarg.backend import processes
 from remarg.backend.function import on_device
 from remarg.backend.hybrid_jit import COMPILER_OPTIONS
 from remarg.errors import AccuracyError
+from remarg.frontend.sites import Key
 from remarg.integrate.integrator import Task
 from remarg.integrate.rule import Rule, Use, candidates, cheapest, verified
-from remarg.ir.graph import Var
 from remarg.ir.pytree import record, static
-from remarg.likelihood.bound import BoundModel
+from remarg.ir.types import Values
+from remarg.likelihood.bound import TINY, BoundModel
 from remarg.likelihood.hazards import check_hazards
 from remarg.likelihood.integrals import unpadded
 from remarg.likelihood.marginal import Evaluation, Marginal, evaluate
 
-_ERROR = 2.5e-4  # allowed at the draws that are checked, a quarter of what is promised for all
-# A shifted rule is unbiased, so the error in the law of a node drawn from it is about the square
-# of this error in its sum.
-_ROUGH = 0.01
-_USES = (Use.DRAW, Use.VALUE)
-_MOST_DRAWS = 100  # in a block
-_ELEMENTS = 2_000_000  # of a block's results
-Draws = Mapping[str, np.ndarray]
+# The error in a subject's log likelihood that is allowed at the draws that are checked. It is a
+# quarter of what is promised for all draws, since the others may be harder.
+_ERROR = 2.5e-4
+# The error allowed in a sum that only makes a draw. A randomly shifted rule is unbiased, so the
+# error in the law of a node drawn from it is about the square of this.
+_DRAW_ERROR = 0.01
+# Draws are made in blocks, to spread the cost of a call. These bound the draws in a block, so that
+# a short run wastes little, and the elements of its results, so that they fit in memory.
+_MOST_DRAWS, _MOST_ELEMENTS = 100, 2_000_000
+_EXTREMES = 6  # the draws at which a rule is checked; each costs a verified evaluation
+_SCALES_FIRST = 100  # added to the z-scores of positive parameters, to rank them above the rest
+
+Draws: TypeAlias = Mapping[str, np.ndarray]
+Seed: TypeAlias = int | Sequence[int]
+
+
+class Recovered(NamedTuple):
+    """The results of an `EffectSampler`, each with the draws on its first axis.
+
+    Attributes
+    ----------
+    log_likelihood
+        Each subject's marginal log likelihood.
+    unowned
+        By site, the terms of no subject.
+    arrays
+        The arrays that were asked for, at the drawn effects.
+    """
+
+    log_likelihood: np.ndarray
+    unowned: dict[str, np.ndarray]
+    arrays: dict[Key, np.ndarray]
 
 
 @record
@@ -43,7 +72,11 @@ class _OnRule:
 
 @record
 class _Program:
-    """One draw: `drawing` draws the effects, and `valuing` gives the likelihood if that cannot."""
+    """One draw: `drawing` draws the effects, and `valuing` gives the likelihood if that cannot.
+
+    `arrays` is a function of the parameters and of the drawn points, if there are any. `start` is
+    where the first integrator begins its search for the modes.
+    """
 
     arrays: Any
     start: Any
@@ -51,7 +84,8 @@ class _Program:
     drawing: _OnRule
     valuing: _OnRule | None = None
 
-    def __call__(self, params: Any, noise: Any) -> tuple[Any, Any, Any]:
+    def __call__(self, params: Draws, noise: Any) -> tuple[jax.Array, Values, Any]:
+        """Return the fields of `Recovered` for one draw, still padded."""
         marginal = self.drawing.marginal
         value, unowned = marginal.without_integral(params)
         if marginal.integrand is None:
@@ -65,24 +99,25 @@ class _Program:
 
 
 @partial(jax.jit, compiler_options=COMPILER_OPTIONS)
-def _block(program: _Program, params: Any, noise: Any) -> Any:
+def _block(program: _Program, params: Draws, noise: Any) -> Recovered:
     # Copies share their parameters, so the search and the choice of nodes are done once for all.
     each = jax.vmap(program, (None, 0)) if program.copies else program
-    return lax.map(lambda pair: each(*pair), (params, noise))
+    return Recovered(*lax.map(lambda pair: each(*pair), (params, noise)))
 
 
 def one(draws: Draws, index: int) -> dict[str, np.ndarray]:
+    """Return one draw of every site."""
     return {name: values[index] for name, values in draws.items()}
 
 
-def extremes(draws: Draws, most: int = 6) -> list[dict[str, np.ndarray]]:
+def extremes(draws: Draws, most: int = _EXTREMES) -> list[dict[str, np.ndarray]]:
     """Return a few draws, each with some parameter as far from its usual values as any."""
     columns = np.hstack(
         [np.reshape(values, (len(values), -1)) for values in draws.values()] or [np.zeros((1, 1))]
     )
-    scores = np.abs(columns - columns.mean(axis=0)) / (columns.std(axis=0) + 1e-300)
-    positive = (columns > 0).all(axis=0)  # scales strain a rule the most
-    order = np.argsort(-scores.max(axis=0) - 100 * positive)
+    scores = np.abs(columns - columns.mean(axis=0)) / (columns.std(axis=0) + TINY)
+    positive = (columns > 0).all(axis=0)  # scales change the integrand's shape the most
+    order = np.argsort(-scores.max(axis=0) - _SCALES_FIRST * positive)
     chosen = [int(pick(columns[:, j])) for j in order for pick in (np.argmax, np.argmin)]
     return [one(draws, index) for index in list(dict.fromkeys(chosen))[:most]]
 
@@ -91,11 +126,15 @@ class EffectSampler:
     """Draws the effects of one part, and evaluates some of the model's arrays at them.
 
     A node of a randomly shifted lattice, chosen by its weight, has the continuous law of the
-    integrand up to the lattice's error. The same sweep gives the log likelihood, but only roughly
+    integrand up to the lattice's error. The same sum gives the log likelihood, but only roughly
     unless `likelihood` is set.
 
     Parameters
     ----------
+    keys
+        The arrays to evaluate.
+    effects
+        Whether to integrate at all. If not, no effect may reach the arrays.
     copies
         How many independent draws of the effects to make for each of the parameters, on an axis
         of their own. By default one, without that axis.
@@ -104,16 +143,17 @@ class EffectSampler:
     def __init__(
         self,
         part: BoundModel,
-        arrays: Mapping[Any, Var],
+        keys: Collection[Key],
         effects: bool = True,
         likelihood: bool = True,
         copies: int | None = None,
     ) -> None:
         self._copies = () if copies is None else (copies,)
         integrals, self._part = part.integrals, part
-        self._shapes = {key: part.table.graph.shapes[var] for key, var in arrays.items()}
-        size = len(part.subjects) + sum(map(part.table.graph.size, arrays.values()))
-        self._length = int(np.clip(_ELEMENTS // (size * (copies or 1)), 1, _MOST_DRAWS))
+        arrays = {key: part.traced.vars[key] for key in keys}
+        size = len(part.subjects) + sum(prod(part.shape(key)) for key in keys)
+        self._length = int(np.clip(_MOST_ELEMENTS // (size * (copies or 1)), 1, _MOST_DRAWS))
+        # Draws come from the accurate integrand. The log likelihood is that of the user's rule.
         self._exact = self._users = Marginal(None, np.zeros(0))
         self._arrays: Any = part.function({}, arrays)
         if effects:
@@ -128,7 +168,8 @@ class EffectSampler:
         self._integrators = self._exact.integrators
         self._tol = max(_ERROR, integrals.tolerance(self._integrators))
         self._likelihood, self._start = likelihood, None
-        self._rules = {use: candidates(self._integrators, self._tol, use) for use in _USES}
+        uses = (Use.DRAW, Use.VALUE)
+        self._rules = {use: candidates(self._integrators, self._tol, use) for use in uses}
 
     @property
     def work(self) -> int:
@@ -151,11 +192,11 @@ class EffectSampler:
         """Return the cheapest rule that errs by less than a bound, and forget the cheaper ones."""
 
         def is_good_enough(rule: Rule) -> bool:
-            def is_close(params: Draws, truth: Evaluation) -> bool:
+            for params, truth in cases:
                 value = evaluate(self._exact, params, rule.dynamic())[0].value
-                return bool(np.all((np.abs(value - truth.value) < bound) | ~truth.ok))
-
-            return all(starmap(is_close, cases))
+                if not np.all((np.abs(value - truth.value) < bound) | ~truth.ok):
+                    return False
+            return True
 
         rules = self._rules[use]
         self._rules[use] = rules[rules.index(cheapest(rules, is_good_enough)) :]
@@ -165,7 +206,7 @@ class EffectSampler:
         """Return the program on rules that are fine enough for all of these parameters."""
         cases = [(params, self._truth(params, strict)) for params in hard if self._integrators]
         rough = all(integrator.sees_all_mass for integrator in self._integrators)
-        draw_bound, valuing = max(self._tol, _ROUGH * rough), None
+        draw_bound, valuing = max(self._tol, _DRAW_ERROR * rough), None
         if self._likelihood and self._users is not self._exact:
             valuing = _OnRule(self._users, verified(self._users.integrators, self._tol))
         elif self._likelihood and self._rules[Use.DRAW][-1] != self._rules[Use.VALUE][-1]:
@@ -177,23 +218,19 @@ class EffectSampler:
 
     def _noise(self, rng: np.random.Generator) -> list[Any]:
         shape = (self._length, *self._copies)
-        noise = [integrator.noise(rng, prod(shape)) for integrator in self._integrators] or [
-            np.zeros(prod(shape))
-        ]
+        noise = [integrator.noise(rng, prod(shape)) for integrator in self._integrators]
+        noise = noise or [np.zeros(prod(shape))]  # `vmap` needs an array to count the copies by
         return jax.tree.map(lambda a: a.reshape(*shape, *a.shape[1:]), noise)
 
     def compile_ahead(self, hard: Sequence[Draws]) -> Future:
         """Start compiling for parameters like these."""
         params = {name: np.stack([value] * self._length) for name, value in hard[0].items()}
-        lowered = _block.lower(
-            self._choose(hard, False), params, self._noise(np.random.default_rng())
-        )
+        noise = self._noise(np.random.default_rng())
+        lowered = _block.lower(self._choose(hard, False), params, noise)
         return processes.in_background(lowered.compile)
 
-    def __call__(
-        self, draws: Draws, count: int, seed: Any, bar: Any = None
-    ) -> tuple[Any, Any, Any]:
-        """Return the log likelihoods, the terms of no subject, and the arrays, all by draw."""
+    def __call__(self, draws: Draws, count: int, seed: Seed, bar: tqdm | None = None) -> Recovered:
+        """Draw the effects for each of `count` draws of the parameters."""
         program, length = self._choose(extremes(draws), True), self._length
         firsts = range(0, count, length)
         rngs = np.random.default_rng(seed).spawn(len(firsts))
@@ -201,10 +238,10 @@ class EffectSampler:
 
         def run(number: int) -> None:
             nonlocal results
+            # The last block repeats its last draw, so that all blocks share one compilation.
             index = np.minimum(firsts[number] + np.arange(length), count - 1)
-            block = _block(
-                program, {k: v[index] for k, v in draws.items()}, self._noise(rngs[number])
-            )
+            params = {name: values[index] for name, values in draws.items()}
+            block = _block(program, params, self._noise(rngs[number]))
             if results is None:
                 results = jax.tree.map(lambda a: np.empty((count, *a.shape[1:]), a.dtype), block)
             for whole, piece in zip(jax.tree.leaves(results), jax.tree.leaves(block), strict=True):
@@ -214,15 +251,10 @@ class EffectSampler:
 
         run(0)
         processes.in_threads(run, range(1, len(firsts)))
-        value, unowned, arrays = results
-        value, shapes = value[..., : len(self._part.subjects)], self._shapes
-        arrays = {
-            key: unpadded(array, (count, *self._copies, *shapes[key]))
-            for key, array in arrays.items()
-        }
-        if np.isnan(value).any():
-            who = self._part.subjects.describe(
-                np.isnan(value).reshape(-1, value.shape[-1]).any(axis=0)
-            )
+        subjects, lead = self._part.subjects, (count, *self._copies)
+        value = results.log_likelihood[..., : len(subjects)]
+        if (failed := np.isnan(value).any(axis=tuple(range(len(lead))))).any():
+            who = subjects.describe(failed)
             raise AccuracyError(f"The likelihood of {who} is NaN at some of the draws.")
-        return value, unowned, arrays
+        arrays = {k: unpadded(a, lead + self._part.shape(k)) for k, a in results.arrays.items()}
+        return Recovered(value, results.unowned, arrays)

@@ -1,19 +1,20 @@
 """Outcomes that feed other sites, as a lagged response does in a transitional model.
 
 A model usually lags an outcome in numpy, where the graph cannot see it. So the outcome's values are
-shuffled wherever the model keeps them, and the distributions are compared.
+shuffled wherever the model keeps them, and the distributions are compared. `feedback` takes a
+bound model, and returns which outcomes feed which sites.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 from numpyro import handlers
+from numpyro.distributions import Distribution
 
 from remarg.distributions.event_time import EventTime
 from remarg.errors import StructureError
@@ -22,12 +23,14 @@ from remarg.frontend.call import Call
 from remarg.frontend.edits import Variable
 from remarg.frontend.sites import Aspect, Kind
 from remarg.frontend.wrappers import layers, unwrap
+from remarg.ir.types import AnyArray, Values
 from remarg.likelihood.bound import BoundModel
 
 # A draw holds the number of trials and ignores censoring, so these may come from the outcomes.
 _DESIGN = ("total_count", "censored", "left_censored", "right_censored")
 _LAW = "the law of"
-Changes = dict[Variable, np.ndarray]
+_Edits = dict[Variable, np.ndarray]
+_BySite = Mapping[str, list[np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -48,11 +51,8 @@ class Feedback:
     from_data: dict[str, list[str]] = field(default_factory=dict)
     masks: dict[str, list[str]] = field(default_factory=dict)
 
-    def feeds(self, name: str) -> bool:
-        return any(name in sources for sources in self.laws.values())
 
-
-def _arguments_of(fn: Any) -> list[Any]:
+def _arguments_of(fn: Distribution) -> list[AnyArray]:
     """Return the arrays that decide a distribution's draws."""
     base = unwrap(fn)
     if isinstance(base, EventTime):
@@ -61,7 +61,8 @@ def _arguments_of(fn: Any) -> list[Any]:
     return [a for a in jax.tree.leaves(base) if not any(a is held for held in design)]
 
 
-def _with_laws(call: Call, names: Sequence[str], held: Mapping[str, Any]) -> None:
+def _with_laws(call: Call, names: Sequence[str], held: Values) -> None:
+    """Run a model with some outcomes `held`, and record the arguments of some sites' laws."""
     with handlers.trace() as sites, handlers.condition(data=dict(held)):
         call()
     for name in names:
@@ -73,12 +74,12 @@ def _with_laws(call: Call, names: Sequence[str], held: Mapping[str, Any]) -> Non
 class _Run:
     """By site, in one run of the model: its observations, its mask and its law's arguments."""
 
-    values: Mapping[str, list[np.ndarray]]
-    masks: Mapping[str, list[np.ndarray]]
-    laws: Mapping[str, list[np.ndarray]]
+    values: _BySite
+    masks: _BySite
+    laws: _BySite
 
 
-def _changed(old: Mapping[str, list[np.ndarray]], new: Mapping[str, list[np.ndarray]]) -> list[str]:
+def _changed(old: _BySite, new: _BySite) -> list[str]:
     def alike(a: np.ndarray, b: np.ndarray) -> bool:
         return a.shape == b.shape and not edits.differ(a, b).any()
 
@@ -110,23 +111,21 @@ def _places(variable: np.ndarray, value: np.ndarray) -> np.ndarray | None:
 
 
 class _Search:
+    """Runs a model with each outcome shuffled in turn, and compares it with the run as it is."""
+
     def __init__(self, part: BoundModel) -> None:
-        self._traced, self._effects = part.traced, part.options.effects
-        self._call = part.traced.call
+        self._part, self._call = part, part.working_call
         self._variables = [v for v in edits.variables(self._call) if v.is_numeric]
         self._base = self._run(self._call, {}) or _Run({}, {}, {})
 
-    def _run(self, call: Call, held: Mapping[str, Any]) -> _Run | None:
-        observed, drawn = (
-            self._traced.named(Kind.OBSERVED),
-            self._traced.named(Kind.OBSERVED, Kind.EFFECT),
-        )
+    def _run(self, call: Call, held: Values) -> _Run | None:
+        observed = self._part.named(Kind.OBSERVED)
+        drawn = self._part.named(Kind.OBSERVED, Kind.EFFECT)
         model = Call(partial(_with_laws, call, drawn, held), (), {}, call.eager)
-        if (traced := edits.tried(model, self._effects)) is None:
+        if (traced := edits.tried(model, self._part.options.effects)) is None:
             return None
-        arrays = traced.somewhere(
-            traced.select(Aspect.VALUE, traced.named(Kind.OBSERVED, Kind.DETERMINISTIC))
-        )
+        wanted = traced.named(Kind.OBSERVED, Kind.DETERMINISTIC)
+        arrays = traced.somewhere(traced.select(Aspect.VALUE, wanted))
         laws: dict[str, list[np.ndarray]] = {}
         for name in traced.named(Kind.DETERMINISTIC):
             site = name.removeprefix(_LAW).split(" ", 2)[2] if name.startswith(_LAW) else name
@@ -134,22 +133,22 @@ class _Search:
         values = {name: [arrays[name]] for name in observed}
         return _Run(values, {name: [traced.masked(name)] for name in observed}, laws)
 
-    def _edited(self, changes: Changes, held: Mapping[str, Any] | None = None) -> _Run | None:
-        return self._run(edits.edited(self._call, changes), held or {})
+    def _edited(self, changes: _Edits, held: Values) -> _Run | None:
+        return self._run(edits.edited(self._call, changes), held)
 
-    def _movers(self, name: str, changes: Changes) -> Iterator[Changes]:
-        """Yield each of these changes that alone changes a site's observations."""
-        run = self._edited(changes) if changes else self._base
+    def _effective(self, name: str, changes: _Edits) -> Iterator[_Edits]:
+        """Yield each of these changes that alone changes a site's observations, by bisection."""
+        run = self._edited(changes, {}) if changes else self._base
         if run is not None and name not in _changed(self._base.values, run.values):
             return
         pairs = list(changes.items())
         if len(pairs) > 1:
-            yield from self._movers(name, dict(pairs[: len(pairs) // 2]))
-            yield from self._movers(name, dict(pairs[len(pairs) // 2 :]))
+            yield from self._effective(name, dict(pairs[: len(pairs) // 2]))
+            yield from self._effective(name, dict(pairs[len(pairs) // 2 :]))
         elif run is not None:
             yield changes
 
-    def _sources(self, name: str) -> list[Changes]:
+    def _sources(self, name: str) -> list[_Edits]:
         """Return the ways to shuffle a site's observations through the model's data."""
         (value,), (masked,) = self._base.values[name], self._base.masks[name]
         seen = np.unique(np.broadcast_to(value, masked.shape)[~masked])
@@ -162,41 +161,43 @@ class _Search:
                 others[variable] = _shuffled(values, among)
             else:
                 others[variable] = _shuffled(values, values == values)
-        return [copies] if copies else list(self._movers(name, others))
+        return [copies] if copies else list(self._effective(name, others))
 
-    def _fed(self, runs: Sequence[_Run | None], what: str) -> set[str]:
+    def _fed(self, runs: Sequence[_Run | None], what: Callable[[_Run], _BySite]) -> set[str]:
         """Return the sites that change in every run.
 
         If several variables make up an outcome, as in `y[kept]`, one of them changes nothing else.
         """
-        old = getattr(self._base, what)
-        found = [set(_changed(old, getattr(run, what))) for run in runs if run is not None]
+        found = [set(_changed(what(self._base), what(run))) for run in runs if run is not None]
         return set.intersection(*found) if found else set()
 
     def feedback(self) -> Feedback:
         found, held = Feedback(), {name: value for name, (value,) in self._base.values.items()}
         for name, value in held.items():
             sources = self._sources(name)
-            runs = [self._edited(changes) for changes in sources]
+            runs = [self._edited(changes, {}) for changes in sources]
             if not sources:
                 runs = [self._run(self._call, {name: _shuffled(value, ~np.isnan(value))})]
-            laws = self._fed(runs, "laws")
+            laws = self._fed(runs, lambda run: run.laws)
+            masks = self._fed(runs, lambda run: run.masks)
+            # With what `sample` returns held, only a direct read of the data can change a law.
             direct = [self._edited(changes, held) for changes in sources] if laws else []
-            fed = (laws, self._fed(direct, "laws"), self._fed(runs, "masks"))
-            for route, sites in zip((found.laws, found.from_data, found.masks), fed, strict=True):
+            read = self._fed(direct, lambda run: run.laws)
+            for route, sites in ((found.laws, laws), (found.from_data, read), (found.masks, masks)):
                 for site in sites:
                     route.setdefault(site, []).append(name)
         return found
 
 
 def feedback(part: BoundModel) -> Feedback:
+    """Return which outcomes feed which sites. The search is made once for each bound model."""
     return part.cached("feedback", lambda: _Search(part).feedback())
 
 
 def require_drawn_in_order(part: BoundModel) -> None:
     """Refuse to draw outcomes whose laws would still be those of the observed ones."""
     fed = feedback(part).from_data
-    for name in filter(fed.__contains__, part.traced.named(Kind.OBSERVED, Kind.EFFECT)):
+    for name in filter(fed.__contains__, part.named(Kind.OBSERVED, Kind.EFFECT)):
         raise StructureError(
             f"The law of site {name!r} is computed from the observations of {fed[name][0]!r}, as "
             "for a lag, so its draws would follow the observed values and not the drawn ones. "

@@ -1,4 +1,8 @@
-"""Which effects the new subjects in a history have in common with the fitted ones."""
+"""Which effects the new subjects in a history have in common with the fitted ones.
+
+`shared_effects` takes a bound model and a call on new subjects' rows, and returns the names of the
+effects that keep their fitted law, such as those of items.
+"""
 
 import numpy as np
 
@@ -13,23 +17,20 @@ from remarg.terms.table import TermTable
 
 def _levels_used(table: TermTable, site: str) -> np.ndarray:
     """Return the units of an effect that have observed rows."""
-    units = [
-        term.units[site] for term in table.terms if term.role == Role.DATA and site in term.units
-    ]
+    observed = [term for term in table.terms if term.role == Role.DATA]
+    units = [term.units[site] for term in observed if site in term.units]
     found = np.unique(np.concatenate([np.zeros(0, int), *map(np.ravel, units)]))
     return found[found >= 0]
 
 
 def _new_factor(fitted: BoundModel, history: Call, factors: list[Factor]) -> Factor:
     """Tell which of some crossed factors a history brings new levels of."""
-    options = fitted.options
+    options, units = fitted.options, fitted.table.units
     other = bind(history, Options(options.effects, options.tol, options.rule)).table
-    found = []
-    for factor in factors:
-        site = next(iter(factor.sites))
-        used, size = _levels_used(other, site), fitted.table.units[site].count
-        if len(used):
-            found.append((factor, used, size))
+    found = {next(iter(factor.sites)): factor for factor in factors}
+    used = {site: _levels_used(other, site) for site in found}
+    found = {site: factor for site, factor in found.items() if len(used[site])}
+    # Signs of new levels, the surest first. Each narrows the choice, unless no factor shows it.
     signs = (
         lambda used, size: used[-1] >= size,  # it has codes that the fit has not
         lambda used, size: used[-1] == len(used) - 1,  # they run from 0 without a gap
@@ -37,14 +38,13 @@ def _new_factor(fitted: BoundModel, history: Call, factors: list[Factor]) -> Fac
         lambda used, size: len(used) == 1,
     )
     for sign in signs:
-        found = [entry for entry in found if sign(*entry[1:])] or found
-    for factor, *_ in found:
-        if all(is_within(other, factor) for other, *_ in found):
+        found = {s: f for s, f in found.items() if sign(used[s], units[s].count)} or found
+    for factor in found.values():
+        if all(is_within(inner, factor) for inner in found.values()):
             return factor
-    names = [next(iter(factor.sites)) for factor, *_ in found]
     raise StructureError(
-        f"The effects {names} are crossed, and the `history` does not tell which has the new "
-        "subjects. Number them after the fitted ones, so that only the other codes are known."
+        f"The effects {list(found)} are crossed, and the `history` does not tell which has the "
+        "new subjects. Number them after the fitted ones, so that only the other codes are known."
     )
 
 
@@ -56,11 +56,11 @@ def shared_effects(fitted: BoundModel, history: Call) -> frozenset[str]:
         new = _new_factor(fitted, history, own)
         own = [factor for factor in own if is_within(factor, new)]
     plates = {plate for factor in own for plate in factor.plates}
-    for name in fitted.traced.named(Kind.PARAMETER):
-        inside = plates.intersection(fitted.traced.sites[name].plates.values())
+    for name in fitted.named(Kind.PARAMETER):
+        inside = plates.intersection(fitted.sites[name].plates.values())
         if inside and name not in fitted.optional:
             raise StructureError(
                 f"Site {name!r} has an entry for each {inside.pop()!r} but is not integrated out, "
                 "so new subjects have no value for it. Name it as an effect too."
             )
-    return frozenset(fitted.table.units) - {name for factor in own for name in factor.sites}
+    return frozenset(fitted.effects) - {name for factor in own for name in factor.sites}

@@ -1,12 +1,13 @@
 """How a model treats rows that it was not fitted to.
 
 It may centre or number them by themselves, or pair them with effects by their position. Each is
-found by running the model on the old rows, on the new, and on both.
+found by running the model on the old rows, on the new, and on both. The functions here take a
+`Scenario`, and return one that allows for what was found, or raise `StructureError`.
 """
 
 import warnings
 from collections.abc import Collection, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -28,6 +29,7 @@ class _Run:
     def __init__(self, scenario: Scenario, call: Call) -> None:
         alone = Scenario(scenario.fitted, scenario.site, call, None, scenario.times)
         self.traced: Traced = trace(alone.call, alone.effects)
+        self.shape = self.traced.sites[NAME].shape
         self.shapes = {name: self.traced.sites[name].shape for name in alone.effects}
 
     def values(self, distinct: Collection[str] = ()) -> np.ndarray:
@@ -39,20 +41,23 @@ class _Run:
 
     @cached_property
     def units(self) -> dict[str, np.ndarray]:
-        """By effect that is used: 1 + the last of its elements behind each of the site's."""
+        """By effect that is used: which of its elements each of the site's reads, from 1.
+
+        That is the last if it reads several, and 0 if none.
+        """
         traced, seeds = self.traced.sparse(), dict[Var, Labels]()
         for name in self.shapes:
             for var in traced.sources(name):
                 numbers = 1 + np.arange(traced.graph.size(var), dtype=np.int32)
                 seeds[var] = {name: numbers.reshape(traced.graph.shapes[var])}
-        labels = Walk(traced.graph, seeds, [traced.vars[Aspect.VALUE, NAME]]).labels(
-            traced.vars[Aspect.VALUE, NAME]
-        )
+        site = traced.vars[Aspect.VALUE, NAME]
+        labels = Walk(traced.graph, seeds, [site]).labels(site)
         return {str(name): found for name, found in labels.items() if found.any()}
 
 
 def _run(scenario: Scenario, call: Call) -> _Run:
-    if call is not scenario.fitted.traced.call:
+    """Run a scenario's site on some rows. A run on the fitted ones is kept."""
+    if call is not scenario.fitted.working_call:
         return _Run(scenario, call)
     key = ("fitted rows", scenario.site, None if scenario.times is None else tuple(scenario.times))
     return scenario.fitted.cached(key, lambda: _Run(scenario, call))
@@ -60,10 +65,8 @@ def _run(scenario: Scenario, call: Call) -> _Run:
 
 def masked_gaps(scenario: Scenario) -> np.ndarray:
     """Return where the site is NaN in rows that the fit masked, such as missed visits."""
-    traced = scenario.fitted.traced
-    rows = [
-        traced.masked(name) for name in traced.named(Kind.OBSERVED) if traced.masked(name).any()
-    ]
+    masks = map(scenario.fitted.masked, scenario.fitted.named(Kind.OBSERVED))
+    rows = [mask for mask in masks if mask.any()]
     if not rows:
         return np.zeros((), bool)
     gaps = np.isnan(_run(scenario, scenario.new).values())
@@ -78,12 +81,9 @@ def masked_gaps(scenario: Scenario) -> np.ndarray:
 
 def _observed(call: Call, scenario: Scenario) -> Mapping[str, np.ndarray]:
     """Return the outcomes that a call supplies."""
-    traced = edits.tried(call, scenario.fitted.options.effects)
-    known = (
-        {}
-        if traced is None
-        else {n: traced.known(Aspect.VALUE, n) for n in traced.named(Kind.OBSERVED)}
-    )
+    if (traced := edits.tried(call, scenario.fitted.options.effects)) is None:
+        return {}
+    known = {name: traced.known(Aspect.VALUE, name) for name in traced.named(Kind.OBSERVED)}
     return {name: a for name, a in known.items() if a is not None and not np.isnan(a).all()}
 
 
@@ -105,15 +105,16 @@ def with_fresh_effects(scenario: Scenario) -> Scenario:
         return scenario
     old, new = _run(scenario, given), _Run(scenario, scenario.new)
     imputed = {latent for _, latent in table.traced.choices.completions.values()}
-    imputed = set(table.units) & (
-        imputed | set(table.grouping.factors[0].sites if table.by_row else ())
-    )
+    if table.by_row:
+        imputed.update(table.grouping.factors[0].sites)
+    imputed &= table.units.keys()
     positional = _by_position(scenario, given, old) | imputed
     resized = {name for name in old.shapes if old.shapes[name] != new.shapes[name]}
     fresh = resized - new.units.keys()
     scenario = replace(scenario, positional=frozenset(positional))
     if not positional:
         return replace(scenario, fresh=frozenset(fresh))
+    # Rows in other groups, or with other outcomes, are not the fitted rows under new covariates.
     indexed = [name for name in old.units if name not in positional]
     was, now = _observed(given, scenario), _observed(scenario.new, scenario)
     regrouped = not all(_is_same(old.units[name], new.units.get(name)) for name in indexed)
@@ -142,12 +143,18 @@ def with_fresh_effects(scenario: Scenario) -> Scenario:
     return replace(scenario, fresh=frozenset(fresh), informing=frozenset(informing))
 
 
+@dataclass(frozen=True)
 class _Comparison:
-    """The site on the old rows, on the new alone, and on the new after the old."""
+    """The site on the old rows, on the new `alone`, and on `both`.
 
-    def __init__(self, scenario: Scenario, base: Call, new: Call, joined: tuple[Call, int]) -> None:
-        self.call, self.rows = joined
-        self.old, self.alone, self.both = (_run(scenario, call) for call in (base, new, self.call))
+    The last is the run of `call`, which has the new rows after the first `rows` old ones.
+    """
+
+    call: Call
+    rows: int
+    old: _Run
+    alone: _Run
+    both: _Run
 
     @classmethod
     def of(cls, scenario: Scenario, base: Call, new: Call) -> "_Comparison | None":
@@ -155,33 +162,30 @@ class _Comparison:
         if (joined := arguments.appended(base, new)) is None:
             return None
         try:
-            found = cls(scenario, base, new, joined)
+            old, alone, both = (_run(scenario, call) for call in (base, new, joined.call))
         except StructureError:
             return None
-        old, alone, both = (
-            r.traced.sites[NAME].shape for r in (found.old, found.alone, found.both)
-        )
-        if old[:1] != (found.rows,) or not alone or both != (found.rows + alone[0], *old[1:]):
+        rows = joined.old_rows
+        if old.shape[:1] != (rows,) or not alone.shape:
             return None
-        if not _is_same(found.both.values()[: found.rows], found.old.values()):
+        if both.shape != (rows + alone.shape[0], *old.shape[1:]):
+            return None
+        if not _is_same(both.values()[:rows], old.values()):
             raise StructureError(
                 f"The model computes {scenario.site!r} in one row from the other rows too, as when "
                 "it centres or scales a column, so new rows would be on another scale. Do that "
                 "outside the model, and pass the result as an argument."
             )
-        return found
+        return cls(joined.call, rows, old, alone, both)
 
     def agrees(self, distinct: Collection[str] = ()) -> bool:
+        """Tell whether the new rows have the same values alone as after the old."""
         return _is_same(self.both.values(distinct)[self.rows :], self.alone.values(distinct))
-
-
-def _base(scenario: Scenario) -> Call:
-    return scenario.given or scenario.fitted.traced.call
 
 
 def after_old_rows(scenario: Scenario) -> Scenario | None:
     """Return the same prediction, made with the new rows after the old ones, if they can be."""
-    found = _Comparison.of(scenario, _base(scenario), scenario.new)
+    found = _Comparison.of(scenario, scenario.base, scenario.new)
     return None if found is None else replace(scenario, new=found.call, skipped=found.rows)
 
 
@@ -193,10 +197,8 @@ def _numbers_levels(scenario: Scenario, base: Call, new: Call, found: _Compariso
 
 
 def _require_same_codes(found: _Comparison, effects: Collection[str]) -> None:
-    shapes = [
-        [run.shapes[name] for run in (found.old, found.alone, found.both)] for name in effects
-    ]
-    grown = any(np.any(both > np.maximum(old, alone)) for old, alone, both in shapes)
+    old, alone, both = found.old.shapes, found.alone.shapes, found.both.shapes
+    grown = any(np.any(both[name] > np.maximum(old[name], alone[name])) for name in effects)
     if grown or not found.agrees(effects):
         raise StructureError(
             "The model numbers the subjects itself, so these rows would get other subjects' "
@@ -206,7 +208,7 @@ def _require_same_codes(found: _Comparison, effects: Collection[str]) -> None:
 
 def coded_as_fitted(scenario: Scenario) -> Scenario:
     """Refuse, or mend, new rows that the model would code or centre unlike the fitted ones."""
-    fitted, given = scenario.fitted.traced.call, scenario.given
+    fitted, given = scenario.fitted.working_call, scenario.given
     cause = f"The model computes {scenario.site!r} in one row from the other rows too"
     if given is not None and (found := _Comparison.of(scenario, fitted, given)) is not None:
         if found.agrees():
@@ -216,14 +218,13 @@ def coded_as_fitted(scenario: Scenario) -> Scenario:
                 f"{cause}: it numbers a factor's levels, and would number those of the `history` "
                 "otherwise. Number them outside the model."
             )
-    base = _base(scenario)
-    if (found := _Comparison.of(scenario, base, scenario.new)) is None:
+    if (found := _Comparison.of(scenario, scenario.base, scenario.new)) is None:
         return scenario
     if found.agrees():
         if given is not None:
             _require_same_codes(found, found.alone.units.keys() - scenario.positional)
         return scenario
-    if not _numbers_levels(scenario, base, scenario.new, found):
+    if not _numbers_levels(scenario, scenario.base, scenario.new, found):
         return scenario  # a lag or a running sum of a covariate, taken over the rows that are given
     warnings.warn(
         f"{cause}: it numbers a factor's levels. The new rows were numbered with the fitted ones.",

@@ -1,18 +1,21 @@
 """The model that a prediction is made from.
 
-It runs the user's model up to three times: on the fitted data, on the history of new subjects, and
-on the rows to predict. Each later run takes its parameters and effects from the earlier ones.
+A `Scenario` takes a bound model, a site and new arguments, and is itself a numpyro model whose
+site `NAME` is the quantity to predict. It runs the user's model up to three times: on the fitted
+data, on the history of new subjects, and on the rows to predict. Each later run takes its
+parameters and effects from the earlier ones.
 """
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 from numpyro import handlers
+from numpyro.distributions import Distribution
 from numpyro.primitives import Messenger
 
 from remarg.errors import StructureError
@@ -21,16 +24,32 @@ from remarg.frontend.call import Call
 from remarg.frontend.recorder import Message
 from remarg.frontend.sites import OUTCOMES, Kind
 from remarg.frontend.wrappers import trials_of, unmasked, unwrap
+from remarg.ir.types import AnyArray
 from remarg.likelihood.bound import BoundModel
 from remarg.likelihood.integrals import unpadded
-from remarg.newdata.survival import rivals, survival, without_cause
+from remarg.newdata.survival import competing, survival, without_cause
 
 NAME, TRIALS = "the prediction", "its trials"
 _OF_HISTORY, _OF_NEW_ROWS = "{} of the history", "{} of the new rows"
+_CATEGORICAL = ("Categorical", "OrderedLogistic")
 Sites = Mapping[str, Message]
+_Shown = Mapping[str, str] | None
 
 
-def _expected(name: str, fn: Any, classes: bool) -> Any:
+class _Name(str):
+    """`NAME`, which an error's message quotes as the user's own site.
+
+    The two cannot be one string, because a scenario may hold that site too, on the fitted rows.
+    """
+
+    site: str
+
+    def __repr__(self) -> str:
+        return repr(self.site)
+
+
+def _expected(name: str, fn: Distribution, classes: bool) -> jax.Array:
+    """Return an outcome's mean given the effects, or the probability of each of its classes."""
     base, shape = unwrap(fn), fn.shape()
     if classes:
         return jnp.broadcast_to(base.probs, (*shape, base.probs.shape[-1]))
@@ -43,7 +62,7 @@ def _expected(name: str, fn: Any, classes: bool) -> Any:
         ) from None
 
 
-def _leading(name: str, value: Any, shape: tuple[int, ...]) -> Any:
+def _leading(name: str, value: AnyArray, shape: tuple[int, ...]) -> AnyArray:
     """Return the effects of the first subjects, for rows that stop short of the last."""
     if len(shape) != value.ndim or any(np.greater(shape, value.shape)):
         raise StructureError(
@@ -66,9 +85,7 @@ class _Expose(Messenger):
         The effects that `obs_mask` made.
     """
 
-    def __init__(
-        self, shown: Mapping[str, str] | None, hidden: Collection[str], imputed: Collection[str]
-    ) -> None:
+    def __init__(self, shown: _Shown, hidden: Collection[str], imputed: Collection[str]) -> None:
         super().__init__()
         self._shown, self._hidden, self._imputed = shown, hidden, imputed
         self.sites: dict[str, Message] = {}
@@ -118,60 +135,62 @@ class Scenario:
     fresh: frozenset[str] = frozenset()
     informing: frozenset[str] = frozenset()
     skipped: int = 0
-    gaps: Any = np.False_
+    gaps: np.ndarray | np.bool_ = np.False_
+
+    @property
+    def name(self) -> str:
+        name = _Name(NAME)
+        name.site = self.site
+        return name
+
+    @property
+    def base(self) -> Call:
+        """The call that `new` was made from."""
+        return self.given or self.fitted.working_call
 
     @property
     def outcomes(self) -> list[str]:
-        traced = self.fitted.traced
-        return [*traced.named(*OUTCOMES), *traced.choices.missing]
+        return [*self.fitted.named(*OUTCOMES), *self.fitted.traced.choices.missing]
 
     @property
     def classes(self) -> bool:
         """Whether the site is a categorical outcome, which gives the probability of each class."""
-        site = self.fitted.traced.sites[self.site]
-        return site.kind == Kind.OBSERVED and site.family.startswith(
-            ("Categorical", "OrderedLogistic")
-        )
+        site = self.fitted.sites[self.site]
+        return site.kind == Kind.OBSERVED and site.family.startswith(_CATEGORICAL)
 
     @property
     def _own(self) -> list[str]:
         """The effects of a history that are not the fitted ones."""
-        return [name for name in self.fitted.table.units if self.shared and name not in self.shared]
+        return [name for name in self.fitted.effects if self.shared and name not in self.shared]
 
     @property
     def effects(self) -> tuple[str, ...]:
         """The names of this model's effects."""
         new = [*map(_OF_HISTORY.format, self._own), *map(_OF_NEW_ROWS.format, sorted(self.fresh))]
-        return (*self.fitted.table.units, *new)
+        return (*self.fitted.effects, *new)
 
     @property
     def call(self) -> Call:
         return Call(self, (), {}, self.new.eager)
 
-    def _value(self, known: Sites, drawn: Collection[str], msg: Message) -> Any:
+    def _value(self, known: Sites, drawn: Collection[str], msg: Message) -> AnyArray | None:
         """Return a site's value from an earlier run, or NaN for an outcome that has none."""
         name = msg.get("name", "")
         if msg["type"] not in ("sample", "param") or name in drawn:
             return None
         if name in self.outcomes:
             return jnp.full(msg["fn"].shape(), jnp.nan) if msg["value"] is None else None
-        if name not in known or self.fitted.traced.sites[name].kind == Kind.FIXED:
+        if name not in known or self.fitted.sites[name].kind == Kind.FIXED:
             return None
-        if name not in self.fitted.table.units:
+        if name not in self.fitted.effects:
             return known[name]["value"]
         shape = (*msg["kwargs"].get("sample_shape", ()), *msg["fn"].shape())
         return _leading(name, known[name]["value"], shape)
 
-    def _run(
-        self,
-        call: Call,
-        known: Sites,
-        shown: Mapping[str, str] | None,
-        hidden: Collection[str] = (),
-    ) -> Sites:
+    def _run(self, call: Call, known: Sites, shown: _Shown, hidden: Collection[str] = ()) -> Sites:
         """Run the user's model with the `known` sites' values, but for those that are `shown`."""
         latents = {latent for _, latent in self.fitted.traced.choices.completions.values()}
-        expose = _Expose(shown, hidden, latents.intersection(self.fitted.table.units))
+        expose = _Expose(shown, hidden, latents.intersection(self.fitted.effects))
         left = set(self.outcomes).difference(hidden) if shown is None else shown
         with expose, handlers.substitute(substitute_fn=partial(self._value, known, left)):
             call()
@@ -181,11 +200,11 @@ class Scenario:
         """Run the model on all the data that the effects are conditioned on."""
         if not self.shared:
             return self._run(given, {}, None)
-        known, table = self._run(self.fitted.traced.call, {}, None), self.fitted.table
+        known, table = self._run(self.fitted.working_call, {}, None), self.fitted.table
         # A factor that no effect of the history reaches is a penalty, and has been counted.
         reached = {term.site for term in table.terms if not term.units.keys() <= self.shared}
-        observed = [name for name in table.traced.named(Kind.FACTOR) if name in reached]
-        names = [*self._own, *table.traced.named(Kind.OBSERVED), *observed]
+        observed = [name for name in self.fitted.named(Kind.FACTOR) if name in reached]
+        names = [*self._own, *self.fitted.named(Kind.OBSERVED), *observed]
         history = self._run(given, known, {name: _OF_HISTORY.format(name) for name in names})
         return {**known, **{name: history[name] for name in self._own}}
 
@@ -200,8 +219,9 @@ class Scenario:
             value = jnp.asarray(as_array(site["value"]), float)
         elif self.times is not None:
             seen = np.nan if self.given is None else as_array(site["value"])
-            law, curve = unwrap(site["fn"]), (site["fn"].shape(), self.times, seen)
-            others = [unwrap(sites[name]["fn"]) for name in rivals(self.fitted.traced, self.site)]
+            seen = jnp.broadcast_to(jnp.asarray(seen, float), site["fn"].shape())
+            law, curve = unwrap(site["fn"]), (self.times, seen)
+            others = [unwrap(sites[n]["fn"]) for n in competing(self.fitted.traced, self.site)]
             value = without_cause(law, others, *curve) if others else survival(law, *curve)
         else:
             value = _expected(self.site, site["fn"], self.classes)
@@ -209,4 +229,5 @@ class Scenario:
                 trials = jnp.broadcast_to(trials, site["fn"].shape())
                 numpyro.deterministic(TRIALS, trials[self.skipped :] if self.skipped else trials)
         value = value[self.skipped :] if self.skipped else value
-        numpyro.deterministic(NAME, jnp.where(self.gaps, 0, value) if self.gaps.any() else value)
+        value = jnp.where(self.gaps, 0, value) if self.gaps.any() else value
+        numpyro.deterministic(self.name, value)

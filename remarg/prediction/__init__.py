@@ -1,1 +1,1 @@
-"""What follows a fit: the effects per draw, predictions, contrasts and simulation."""
+"""What follows a fit: predictions, contrasts, simulation and the bootstrap."""

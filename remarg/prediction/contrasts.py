@@ -1,65 +1,38 @@
-"""Population-averaged effects that a conditional model implies."""
+"""Population-averaged effects that a conditional model implies.
+
+Both functions take a fit or draws, average a site over the effects row by row, and return a table:
+`contrast` compares two settings, and `average_coefficients` regresses the means on a design.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from scipy import special
 
 from remarg.errors import StructureError
 from remarg.fitting.result import Fit
 from remarg.frontend.sites import Support
-from remarg.likelihood.bound import BoundModel
+from remarg.likelihood.bound import TINY, BoundModel
 from remarg.likelihood.likelihood import Likelihood
 from remarg.newdata.arguments import Changes, changed
 from remarg.newdata.estimand import Estimand
-from remarg.prediction.sources import Function, Params, Source, tabulate
+from remarg.prediction.sources import Function, Params, Source, position
 
-_SCALES: dict[str, Callable[[Any, Any], Any]] = {
+_SCALES: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
     "difference": np.subtract,
     "ratio": np.divide,
     "odds_ratio": lambda a, b: a * (1 - b) / (b * (1 - a)),
 }
-_LINKS: dict[str, Callable[[Any], Any]] = {
+_LINKS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "identity": np.asarray,
     "log": np.log,
     "logit": special.logit,
     "probit": special.ndtri,
     "cloglog": lambda p: np.log(-np.log1p(-p)),
 }
-
-
-def _chosen(argument: str, name: str, options: dict[str, Any]) -> Any:
-    if not isinstance(name, str) or name not in options:
-        raise StructureError(f"`{argument}` must be one of {list(options)}, not {name!r}.")
-    return options[name]
-
-
-def _people(part: BoundModel, target: Estimand, shape: tuple[int, ...]) -> np.ndarray:
-    """Return how many people each of a site's fitted rows stands for."""
-    owners = [part.rows.of_site(name, shape) for name in (target.site, *part.rows.sites.values())]
-    if len(target.part.subjects) == len(part.subjects) and target.shape[: len(shape)] == shape:
-        # A site that no effect reaches has the subjects of an outcome of its shape.
-        owners.insert(1, target.part.table.owners[target.term].reshape(*shape, -1).max(axis=-1))
-    for owner in owners:
-        if owner is not None and owner.max() >= 0:
-            return np.append(part.subjects.multipliers, 1)[owner]
-    return np.ones(shape)
-
-
-def _row_weights(part: BoundModel, target: Estimand, shape: tuple[int, ...]) -> np.ndarray:
-    """Return how many observed rows each prediction stands for, if they are of the fitted rows."""
-    whole = part.traced.sites[target.site].shape
-    padded = (1,) * (len(whole) - len(shape)) + shape
-    if len(padded) != len(whole) or any(
-        n not in (1, m) for n, m in zip(padded, whole, strict=True)
-    ):
-        return np.ones(shape)
-    weights = _people(part, target, whole) * ~part.traced.masked(target.site)
-    # In a wide table, one mean may serve all of a subject's columns.
-    shared = tuple(axis for axis, size in enumerate(padded) if size == 1)
-    return weights.sum(axis=shared).reshape(shape)
 
 
 class _Rows:
@@ -70,25 +43,22 @@ class _Rows:
     """
 
     def __init__(
-        self, part: BoundModel, site: str, changes: Changes, proportion: bool, times: Any = None
+        self, part: BoundModel, site: str, data: Changes, proportion: bool, times: ArrayLike | None
     ) -> None:
-        traced = part.traced
-        self.target = target = Estimand(
-            part, site, changed(traced, traced.call, changes), None, times
-        )
-        shape = target.shape[:-1] if target.classes or times is not None else target.shape
-        weights, self._trials = _row_weights(part, target, shape), np.ones(())
-        if proportion and not target.classes and target.trials is not None:
-            self._trials, weights = np.maximum(target.trials, 1), weights * target.trials
+        new = changed(part, part.working_call, data)
+        self.estimand = estimand = Estimand(part, site, new, None, times)
+        weights, self._trials = estimand.row_weights(), np.ones(())
+        if proportion and not estimand.classes and estimand.trials is not None:
+            self._trials, weights = np.maximum(estimand.trials, 1), weights * estimand.trials
         self._weights = weights.ravel()
 
     def prepare(self, *params: Params) -> tuple[np.ndarray, np.ndarray, Function]:
         """Return which rows count, their weights, and their means as `Estimand.mean` gives them."""
-        mean = self.target.mean(*params)
+        mean = self.estimand.mean(*params)
 
         def rows(values: Params) -> np.ndarray:
             means = mean(values) / self._trials
-            means = np.cumsum(means, axis=-1)[..., :-1] if self.target.classes else means
+            means = np.cumsum(means, axis=-1)[..., :-1] if self.estimand.classes else means
             return means.reshape(len(self._weights), -1)
 
         used = (self._weights > 0) & ~np.isnan(rows(params[0])).any(axis=1)
@@ -102,8 +72,8 @@ def contrast(
     control: Changes,
     *,
     scale: str = "difference",
-    times: Any = None,
-    params: Any = None,
+    times: ArrayLike | None = None,
+    params: object = None,
     level: float = 0.95,
     draws: int = 500,
     seed: int = 0,
@@ -116,40 +86,69 @@ def contrast(
 
     Parameters
     ----------
-    treated, control
+    source : Fit or Likelihood
+        The result of `fit_ml` or `fit_map`; or a likelihood, with `params`.
+    site : str
+        An observed or a deterministic site.
+    treated, control : dict or DataFrame
         The arguments to change, by name, such as ``{"drug": 1}`` and ``{"drug": 0}``.
-    scale
-        "difference", "ratio" or "odds_ratio". For the last, a binomial outcome is averaged per
-        trial; otherwise per row.
-    times
+    scale : {"difference", "ratio", "odds_ratio"}, default "difference"
+        For the last, a binomial outcome is averaged per trial; otherwise per row.
+    times : array_like, optional
         For an `EventTime`, compare the probabilities of surviving to each of these times.
-    source, params, level, draws, seed
-        As for `predict`.
+    params : dict or arviz container, optional
+        For a likelihood: the parameters' values by site, or posterior draws of them, either in a
+        container or in a dict with the draws on each first axis.
+    level : float, default 0.95
+        The coverage of the intervals.
+    draws : int, default 500
+        The most draws of the parameters that the intervals rest on.
+    seed : int, default 0
+        The seed of those draws.
+
+    Returns
+    -------
+    pandas.DataFrame
+        The columns "estimate", "se", "lower" and "upper", for the rows "treated", "control" and the
+        scale. Times or cut points make a second level of the index.
+
+    Raises
+    ------
+    StructureError
+        If an argument is invalid, or the averages have no ratio or odds ratio.
+    AccuracyError
+        If a mean over the effects does not settle as the rule is refined.
+
+    Examples
+    --------
+    >>> import remarg
+    >>> from remarg_models import environment
+    >>> fit = remarg.fit_ml(environment.likelihood())
+    >>> table = remarg.contrast(fit, "y", {"taxes": 1}, {"taxes": 0}, scale="odds_ratio")
+    >>> table["estimate"].round(2).to_dict()
+    {'treated': 0.31, 'control': 0.29, 'odds_ratio': 1.11}
     """
-    known, compare = Source.of(source, params), _chosen("scale", scale, _SCALES)
+    known = Source.of(source, params)
+    position("scale", scale, _SCALES)
     parts = known.lik.parts
     arms = [
         [_Rows(part, site, changes, scale == "odds_ratio", times) for part in parts]
         for changes in (treated, control)
     ]
-
-    target = arms[0][0].target
-    if (
-        scale == "odds_ratio"
-        and parts[0].traced.sites[target.site].support == Support.DISCRETE
-        and target.trials is None
-    ):
+    estimand = arms[0][0].estimand
+    is_count = parts[0].sites[estimand.site].support == Support.DISCRETE
+    if scale == "odds_ratio" and is_count and estimand.trials is None:
         raise StructureError(
             f"An odds ratio needs probabilities, and {site!r} is a count without a known number of "
             "trials. Use the ratio, or make the probability a deterministic site."
         )
 
     def prepare(*points: Params) -> Function:
-        means = [[rows.prepare(*points)[1:] for rows in arm] for arm in arms]
-        totals = parts.add_up(np.array([sum(weights.sum() for weights, _ in arm) for arm in means]))
+        means = [[rows.prepare(*points) for rows in arm] for arm in arms]
+        totals = parts.add_up(np.array([sum(w.sum() for _, w, _ in arm) for arm in means]))
 
         def averages(values: Params) -> np.ndarray:
-            sums = [sum(weights @ mean(values) for weights, mean in arm) for arm in means]
+            sums = [sum(weights @ mean(values) for _, weights, mean in arm) for arm in means]
             return parts.add_up(np.array(sums)) / totals[:, None]
 
         both = averages(points[0])
@@ -159,18 +158,16 @@ def contrast(
             )
         if scale == "ratio" and not both[1].all():
             raise StructureError(f"{site!r} averages 0 under `control`, so there is no ratio.")
-        return lambda values: np.vstack([pair := averages(values), compare(*pair)])
+        return lambda values: np.vstack([pair := averages(values), _SCALES[scale](*pair)])
 
-    columns = known.summarise(prepare, level, draws, seed)
-    index: Any = ["treated", "control", scale]
-    if target.times is not None:
-        index = pd.MultiIndex.from_product([index, target.times], names=["", "time"])
-    elif target.classes:
-        cuts = range(target.shape[-1] - 1)
+    summary = known.summarise(prepare, level, draws, seed)
+    index = pd.Index(["treated", "control", scale])
+    if estimand.times is not None:
+        index = pd.MultiIndex.from_product([index, estimand.times], names=["", "time"])
+    elif estimand.classes:
+        cuts = range(estimand.shape[-1] - 1)
         index = pd.MultiIndex.from_product([index, cuts], names=["", "at most"])
-    return tabulate(
-        columns, index, f"Population average of {site}, with {100 * level:g}% intervals."
-    )
+    return summary.table(index, f"Population average of {site}, with {100 * level:g}% intervals.")
 
 
 def _numbers(design: Any) -> pd.DataFrame:
@@ -188,7 +185,8 @@ def _least_squares(matrix: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Return the matrix that takes outcomes to their weighted regression's coefficients."""
     if not np.isfinite(matrix).all():
         raise StructureError("`design` has a missing value in a row that counts. Fill it in.")
-    roots, norms = np.sqrt(weights), np.maximum(np.linalg.norm(matrix, axis=0), 1e-300)
+    # Columns of unit length keep the test of rank independent of their units.
+    roots, norms = np.sqrt(weights), np.maximum(np.linalg.norm(matrix, axis=0), TINY)
     if np.linalg.matrix_rank(matrix / norms) < len(norms):
         raise StructureError(
             "`design` has a redundant column. Drop it; a categorical outcome needs no intercept."
@@ -199,11 +197,11 @@ def _least_squares(matrix: np.ndarray, weights: np.ndarray) -> np.ndarray:
 def average_coefficients(
     source: Fit | Likelihood,
     site: str,
-    design: Any,
+    design: ArrayLike | pd.DataFrame,
     link: str,
     *,
     data: Changes = None,
-    params: Any = None,
+    params: object = None,
     level: float = 0.95,
     draws: int = 500,
     seed: int = 0,
@@ -215,24 +213,62 @@ def average_coefficients(
 
     Parameters
     ----------
-    design
-        An array or DataFrame with a row for each element of the site.
-    link
-        "identity", "log", "logit", "probit" or "cloglog".
-    source, data, params, level, draws, seed
-        As for `predict`.
+    source : Fit or Likelihood
+        The result of `fit_ml` or `fit_map`; or a likelihood, with `params`.
+    site : str
+        An observed or a deterministic site.
+    design : array_like or DataFrame
+        The marginal model's columns, with a row for each element of the site.
+    link : {"identity", "log", "logit", "probit", "cloglog"}
+        The marginal model's link. Under the last three a binomial mean is taken per trial.
+    data : dict or DataFrame, optional
+        Other arguments for the model, by name. By default the rows are the fitted ones.
+    params : dict or arviz container, optional
+        For a likelihood: the parameters' values by site, or posterior draws of them, either in a
+        container or in a dict with the draws on each first axis.
+    level : float, default 0.95
+        The coverage of the intervals.
+    draws : int, default 500
+        The most draws of the parameters that the intervals rest on.
+    seed : int, default 0
+        The seed of those draws.
+
+    Returns
+    -------
+    pandas.DataFrame
+        The columns "estimate", "se", "lower" and "upper", with a row for each coefficient.
+
+    Raises
+    ------
+    StructureError
+        If an argument is invalid, the design has a gap or a redundant column, or a mean is outside
+        the domain of the link.
+    AccuracyError
+        If a mean over the effects does not settle as the rule is refined.
+
+    Examples
+    --------
+    The population's log odds ratio is about half of a person's own:
+
+    >>> import pandas as pd
+    >>> import remarg
+    >>> from remarg_models import environment
+    >>> fit = remarg.fit_ml(environment.likelihood())
+    >>> design = pd.DataFrame({"intercept": 1, "taxes": environment.data()["taxes"]})
+    >>> table = remarg.average_coefficients(fit, "y", design, "logit")
+    >>> round(float(table.loc["taxes", "estimate"]), 2), round(float(fit.params["beta"]), 2)
+    (0.1, 0.21)
     """
-    known, linked = Source.of(source, params), _chosen("link", link, _LINKS)
+    known = Source.of(source, params)
+    position("link", link, _LINKS)
     part = known.lik.parts.only("average_coefficients") if data is None else known.lik.parts[0]
-    rows = _Rows(part, site, data, link not in ("identity", "log"))
-    table, shape = _numbers(design), rows.target.shape
-    size, cuts = (
-        (np.prod(shape[:-1]), shape[-1] - 1) if rows.target.classes else (np.prod(shape), 1)
-    )
+    rows = _Rows(part, site, data, link not in ("identity", "log"), None)
+    table, estimand = _numbers(design), rows.estimand
+    size, cuts = np.prod(estimand.row_shape), estimand.shape[-1] - 1 if estimand.classes else 1
     if len(table) != size:
         raise StructureError(f"`design` has {len(table)} rows, but {site!r} has {size:.0f}.")
     matrix, names = np.repeat(table.to_numpy(), cuts, axis=0), list(table.columns)
-    if rows.target.classes:
+    if estimand.classes:
         matrix = np.hstack([np.tile(np.eye(cuts), (len(table), 1)), matrix])
         names = [f"at most {k}" for k in range(cuts)] + names
 
@@ -241,13 +277,12 @@ def average_coefficients(
         solver = _least_squares(matrix[np.repeat(used, cuts)], np.repeat(weights, cuts))
         with np.errstate(all="ignore"):
             means = mean(points[0])
-            if (bad := means[~np.isfinite(linked(means))]).size:
+            if (bad := means[~np.isfinite(_LINKS[link](means))]).size:
                 raise StructureError(
                     f"The {link} link cannot take the mean {bad[0]:.3g} of {site!r}. Use another."
                 )
-        return lambda values: solver @ linked(mean(values)).ravel()
+        return lambda values: solver @ _LINKS[link](mean(values)).ravel()
 
-    columns = known.summarise(prepare, level, draws, seed)
-    return tabulate(
-        columns, names, f"Population-averaged {link} coefficients; {100 * level:g}% intervals."
-    )
+    summary = known.summarise(prepare, level, draws, seed)
+    note = f"Population-averaged {link} coefficients; {100 * level:g}% intervals."
+    return summary.table(names, note)

@@ -1,4 +1,8 @@
-"""The values of the parameters that a fit leaves plausible."""
+"""The values of the parameters that a fit leaves plausible.
+
+`sampling_law` takes a fit, and returns a map from standard normal draws to unconstrained
+parameters. The intervals of predictions rest on it.
+"""
 
 from collections.abc import Callable
 
@@ -8,31 +12,40 @@ from scipy.special import ndtri
 from remarg.fitting.maximum import objectives
 from remarg.fitting.result import Fit
 
-_ROOTS = np.array([0.5, 1.0, 2.0, 3.5])  # standard errors at which a weak coordinate is tried
-_SLACK = 1.1
+# The standard errors at which a weakly determined coordinate is tried. They cover the usual levels.
+_DEVIATES = np.array([0.5, 1.0, 2.0, 3.5])
+_SLACK = 1.1  # times the normal law's fall in log likelihood, so that a near parabola is accepted
+_LARGEST_ERROR = 10  # a larger one is cut to this, lest a move on a log scale overflow
+_SHRINKING = 0.9 ** np.arange(60)  # the shares of a move that are tried, down to about 1/500
+_STEP = 0.02  # of the coordinate, for a curvature by central differences
 
 
-def _reach(fit: Fit, j: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return moves of a coordinate by its normal law, and as far as the likelihood allows them."""
+def _allowed_moves(fit: Fit, j: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return moves of a coordinate by its normal law, and as far as the likelihood allows them.
+
+    At r standard errors, with the other coordinates at their conditional means, a normal log
+    likelihood falls by r**2 / 2. The move is shortened until the true one falls about as little.
+    """
     estimates = fit.estimates
     objective, _ = objectives(fit.likelihood, estimates.space, fit.method, fit.reml)
     error = np.linalg.norm(estimates.basis[j])
-    way, top = estimates.basis @ estimates.basis[j] / error, objective(estimates.z, fit.working)
-    unit = 1.0
-    if fit.robust:
-        step = 0.02 * way / error
+    direction = estimates.basis @ estimates.basis[j] / error
+    top = objective(estimates.z, fit.working)
+    curvature = 1.0
+    if fit.robust:  # a sandwich standard error is not the unit in which the curvature is 1
+        step = _STEP * direction / error
         ends = [objective(top.z + sign * step, fit.working, top).gradient for sign in (-1, 1)]
-        unit = way @ (ends[0] - ends[1]) * error / 0.04
-    roots, moves = np.concatenate([-_ROOTS[::-1], [0], _ROOTS]), []
-    for root in roots:
-        z, drops = top.z + root * way, {}
-        for move in root * min(error, 10) * 0.9 ** np.arange(60):
+        curvature = direction @ (ends[0] - ends[1]) * error / (2 * _STEP)
+    deviates, moves = np.concatenate([-_DEVIATES[::-1], [0], _DEVIATES]), []
+    for deviate in deviates:
+        z, drops = top.z + deviate * direction, {}
+        for move in deviate * min(error, _LARGEST_ERROR) * _SHRINKING:
             z[j] = top.z[j] + move
             drops[move] = top.value - objective(z.copy(), fit.working, top, False).value
-            if not root or drops[move] < _SLACK * unit * root**2 / 2:
+            if not deviate or drops[move] < _SLACK * curvature * deviate**2 / 2:
                 break
         moves.append(min(drops, key=drops.__getitem__))
-    return roots * error, np.sort(moves)
+    return deviates * error, np.sort(moves)
 
 
 def sampling_law(fit: Fit) -> Callable[[np.ndarray], np.ndarray]:
@@ -42,18 +55,18 @@ def sampling_law(fit: Fit) -> Callable[[np.ndarray], np.ndarray]:
     have a standard error of 10 on the log scale, and yet be surely below 1.
     """
     estimates = fit.estimates
-    reaches = {j: _reach(fit, int(j)) for j in np.flatnonzero(estimates.weak)}
+    allowed = {j: _allowed_moves(fit, int(j)) for j in np.flatnonzero(estimates.weak)}
 
     def parameters(normals: np.ndarray) -> np.ndarray:
         moves = normals @ estimates.basis.T
-        for j, reach in reaches.items():
-            moves[:, j] = np.interp(moves[:, j], *reach)
+        for j, pairs in allowed.items():
+            moves[:, j] = np.interp(moves[:, j], *pairs)
         return estimates.z + moves
 
     return parameters
 
 
 def stratified_normals(count: int, size: int, seed: int) -> np.ndarray:
-    """Draw rows that are evenly spread in each column, which steadies their quantiles."""
+    """Draw a Latin hypercube sample, whose quantiles vary less than independent draws' do."""
     strata = np.tile(ndtri((np.arange(count) + 0.5) / count), (size, 1))
     return np.random.default_rng(seed).permuted(strata, axis=1).T

@@ -1,32 +1,61 @@
-"""What is known of the parameters: a fit, posterior draws, or plain values."""
+"""What is known of the parameters: a fit, posterior draws, or plain values.
 
-from collections.abc import Callable, Mapping
+`Source.of` takes the `source` and `params` arguments of a public function. The `Source` then gives
+draws of the parameters, and a `Summary` of any function of them. The checks of other arguments
+that several public functions share are here too.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
 
 from remarg.errors import StructureError
 from remarg.fitting.estimates import jacobian
 from remarg.fitting.maximum import require_likelihood
 from remarg.fitting.result import Fit, quantile, require_fit
 from remarg.frontend.sites import FITTED
-from remarg.likelihood.bound import BoundModel
+from remarg.likelihood.bound import TINY, BoundModel
 from remarg.likelihood.effect_sampler import extremes, one
 from remarg.likelihood.likelihood import Likelihood
 from remarg.likelihood.noted_table import NotedTable
 from remarg.prediction.plausible import sampling_law, stratified_normals
 
-Params = dict[str, np.ndarray]
-Columns = dict[str, np.ndarray]
-Function = Callable[[Params], np.ndarray]
+_MOST_LISTED = 8  # labels in a message, so that it stays short
+_EXTREMES = 4  # the draws at which the rule for a mean is checked
+_DECIMALS = 3  # gradients whose directions agree to so many places share their two limits
+
+Params: TypeAlias = Mapping[str, np.ndarray]
+Function: TypeAlias = Callable[[Params], np.ndarray]
 # Makes a function of the parameters: an accurate one from typical values alone, and, given extreme
 # ones too, a quicker one that is good enough for draws.
-Prepare = Callable[..., Function]
+Prepare: TypeAlias = Callable[..., Function]
 
 
-def require_whole(**arguments: Any) -> None:
+class Summary(NamedTuple):
+    """A quantity's estimate, standard error and limits, which are the columns of its table."""
+
+    estimate: np.ndarray
+    se: np.ndarray
+    lower: np.ndarray
+    upper: np.ndarray
+
+    @classmethod
+    def of(cls, draws: np.ndarray, level: float) -> "Summary":
+        """Summarise draws, which are on the first axis."""
+        limits = np.quantile(draws, [0.5 - level / 2, 0.5 + level / 2], axis=0, method="hazen")
+        return cls(draws.mean(axis=0), draws.std(axis=0), *limits)
+
+    def table(self, index: pd.Index | list[str], note: str) -> NotedTable:
+        columns = {name: np.ravel(values) for name, values in self._asdict().items()}
+        return NotedTable(columns, index=index).noted([note])
+
+
+def require_whole(**arguments: object) -> None:
     """Check a seed, or a count of draws."""
     for name, value in arguments.items():
         least = int(name != "seed")
@@ -34,13 +63,28 @@ def require_whole(**arguments: Any) -> None:
             raise StructureError(f"`{name}` must be a whole number from {least} on, not {value!r}.")
 
 
-def stacked(part: BoundModel, samples: Mapping[str, Any]) -> tuple[Params, int]:
+def position(argument: str, wanted: object, labels: Iterable[object]) -> int:
+    """Find a label; a number and its text are the same."""
+    names = [str(label) for label in labels]
+    if str(wanted) not in names:
+        listed, rest = names[:_MOST_LISTED], len(names[_MOST_LISTED:])
+        more = f" and {rest:,} more" if rest else ""
+        raise StructureError(f"`{argument}` must be one of {listed}{more}, not {wanted!r}.")
+    return names.index(str(wanted))
+
+
+def joined_chains(chains: Params) -> dict[str, np.ndarray]:
+    """Make the axes of chains and of draws one."""
+    return {name: a.reshape(len(a) * a.shape[1], *a.shape[2:]) for name, a in chains.items()}
+
+
+def stacked(part: BoundModel, samples: Mapping[str, ArrayLike]) -> tuple[Params, int]:
     """Check draws on one leading axis, and return the likelihood's inputs and their number.
 
     A site without that axis is the same in every draw.
     """
-    sites = part.traced.sites
-    given = {name: np.asarray(samples[name]) for name in part.table.inputs if name in samples}
+    sites = part.sites
+    given = {name: np.asarray(samples[name]) for name in part.named(*FITTED) if name in samples}
     arrays = {name: a for name, a in given.items() if a.ndim > len(sites[name].shape)}
     shapes = {name: a.shape[: a.ndim - len(sites[name].shape)] for name, a in arrays.items()}
     (count, *others), *unequal = set(shapes.values()) or [(1,)]
@@ -52,13 +96,10 @@ def stacked(part: BoundModel, samples: Mapping[str, Any]) -> tuple[Params, int]:
     for name, values in arrays.items():
         if not np.isfinite(values).all():
             raise StructureError(f"Some draws in `params[{name!r}]` are not finite. Drop them.")
+    # If the least and the greatest draws are in the supports, the rest very likely are.
     first, *_ = [part.params(given | draw) for draw in extremes(arrays, 2 * len(arrays) + 1)]
-    return {
-        name: np.asarray(arrays[name], value.dtype)
-        if name in arrays
-        else np.broadcast_to(value, (count, *value.shape))
-        for name, value in first.items()
-    }, count
+    repeated = {name: np.broadcast_to(a, (count, *a.shape)) for name, a in first.items()}
+    return repeated | {name: np.asarray(a, first[name].dtype) for name, a in arrays.items()}, count
 
 
 @dataclass(frozen=True)
@@ -72,21 +113,27 @@ class Source:
 
     @classmethod
     def of(cls, source: Fit | Likelihood, params: Any) -> "Source":
+        """Check the user's arguments. `params` may be the container of either arviz."""
         if isinstance(source, Fit):
             if params is not None:
                 raise StructureError("Give either a fit, or a Likelihood and `params`, not both.")
             estimates = require_fit(source).estimates
             return cls(source.likelihood, estimates.space.params(estimates.z), source)
         part = require_likelihood(source)
-        names, sites = part.visible(*FITTED), part.traced.sites
+        names, sites = part.visible(*FITTED), part.sites
         if hasattr(params, "posterior"):
             held = {n: saved for n in names if (saved := part.naming.saved(n)) in params.posterior}
             chains = {n: params.posterior[held[n]].transpose("chain", "draw", ...) for n in held}
-            params = {n: a.to_numpy().reshape(-1, *a.shape[2:]) for n, a in chains.items()}
+            params = joined_chains({name: a.to_numpy() for name, a in chains.items()})
         given = [name for name in names if isinstance(params, Mapping) and name in params]
         if any(np.ndim(params[name]) > len(sites[name].shape) for name in given):
             return cls(source, None, samples=stacked(part, params)[0])
         return cls(source, part.params(params))
+
+    @property
+    def typical(self) -> Params:
+        """Parameters at which to choose a rule."""
+        return self.point if self.point is not None else one(self.samples or {}, 0)
 
     def draws(self, count: int, seed: int) -> tuple[Params, int]:
         """Return the posterior draws thinned to `count`, or as many from a fit's sampling law."""
@@ -101,60 +148,41 @@ class Source:
             points = list(map(self.fit.estimates.space.params, sampling_law(self.fit)(normals)))
         return {name: np.stack([point[name] for point in points]) for name in points[0]}, count
 
-    def summarise(self, prepare: Prepare, level: float, count: int, seed: int) -> Columns:
+    def summarise(self, prepare: Prepare, level: float, count: int, seed: int) -> Summary:
         """Return a function's estimate, standard error and limits.
 
         For posterior draws these are the mean, sd and quantiles. For a fit the error is by the
         delta method, and a limit is the value where the parameters have gone that many standard
-        errors up its slope; or, if there are more slopes than draws, a quantile too.
+        errors along its gradient, which keeps it in the function's range. If the gradients have so
+        many directions that draws are cheaper, the limits are quantiles of those.
         """
-        root = quantile(level)
+        deviate = quantile(level)
         require_whole(draws=count, seed=seed)
         if self.point is None:
-            return spread(self.evaluate(prepare, count, seed), level)
+            return Summary.of(self.evaluate(prepare, count, seed), level)
         function = prepare(self.point)
         value = function(self.point)
         if self.fit is None or not self.fit.estimates.basis.size:
-            return {"estimate": value, "se": 0 * value, "lower": value, "upper": value}
+            return Summary(value, 0 * value, value, value)
         space, z, basis = self.fit.estimates.space, self.fit.estimates.z, self.fit.estimates.basis
         slopes = jacobian(lambda z: function(space.params(z)), z, basis).reshape(value.size, -1)
         errors = np.linalg.norm(slopes, axis=1)
-        ways = np.nan_to_num(slopes / np.maximum(errors, 1e-300)[:, None]).round(3)
-        ways, way_of = np.unique(ways, axis=0, return_inverse=True)
-        if 2 * len(ways) > count:
-            limits = spread(self.evaluate(prepare, count, seed), level)
-        else:
-            ends = np.tile(value.ravel(), (3, 1))
-            normals = root * ways / np.maximum(np.linalg.norm(ways, axis=1, keepdims=True), 0.5)
-            points = sampling_law(self.fit)(np.vstack([-normals, normals]))
-            for (side, way), point in zip(np.ndindex(2, len(ways)), points, strict=True):
-                ends[side, way_of == way] = function(space.params(point)).ravel()[way_of == way]
-            limits = {"lower": ends.min(axis=0), "upper": ends.max(axis=0)}
-        return {"estimate": value, "se": errors, "lower": limits["lower"], "upper": limits["upper"]}
+        directions = np.nan_to_num(slopes / np.maximum(errors, TINY)[:, None]).round(_DECIMALS)
+        directions, which = np.unique(directions, axis=0, return_inverse=True)
+        if 2 * len(directions) > count:
+            drawn = Summary.of(self.evaluate(prepare, count, seed), level)
+            return Summary(value, errors, drawn.lower, drawn.upper)
+        ends = np.tile(value.ravel(), (3, 1))  # the third row keeps the estimate within its limits
+        # After rounding a length is near 1, or else 0 for a gradient of zero.
+        lengths = np.maximum(np.linalg.norm(directions, axis=1, keepdims=True), 0.5)
+        normals = deviate * directions / lengths
+        points = sampling_law(self.fit)(np.vstack([-normals, normals]))
+        for (side, k), point in zip(np.ndindex(2, len(directions)), points, strict=True):
+            ends[side, which == k] = function(space.params(point)).ravel()[which == k]
+        return Summary(value, errors, ends.min(axis=0), ends.max(axis=0))
 
     def evaluate(self, prepare: Prepare, count: int, seed: int) -> np.ndarray:
         """Return a function's value at each draw."""
         points, count = self.draws(count, seed)
-        function = prepare(typical(self), *extremes(points, 4))
+        function = prepare(self.typical, *extremes(points, _EXTREMES))
         return np.stack([function(one(points, i)) for i in range(count)])
-
-
-def typical(source: Source) -> Params:
-    """Return parameters at which to choose a rule."""
-    return source.point if source.point is not None else one(source.samples or {}, 0)
-
-
-def spread(values: np.ndarray, level: float) -> Columns:
-    """Summarise draws, which are on the first axis."""
-    lower, upper = np.quantile(values, [0.5 - level / 2, 0.5 + level / 2], axis=0, method="hazen")
-    return {
-        "estimate": values.mean(axis=0),
-        "se": values.std(axis=0),
-        "lower": lower,
-        "upper": upper,
-    }
-
-
-def tabulate(columns: Mapping[str, np.ndarray], index: Any, note: str) -> NotedTable:
-    flat = {name: np.ravel(values) for name, values in columns.items()}
-    return NotedTable(flat, index=index).noted([note])

@@ -1,4 +1,4 @@
-"""What differs between arviz 0.23 and arviz 1."""
+"""What differs between arviz 0.23 and arviz 1: the container that holds datasets by group."""
 
 from collections.abc import Mapping
 from importlib.metadata import version

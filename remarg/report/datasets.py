@@ -1,12 +1,18 @@
-"""Arrays by site as xarray datasets, under names and labels that a netCDF file can hold."""
+"""Arrays by site as xarray datasets, under names and labels that a netCDF file can hold.
+
+`dataset` takes the arrays of one group of an arviz container, and labels them from the model.
+"""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from remarg.errors import StructureError
 from remarg.likelihood.parts import Parts
+
+if TYPE_CHECKING:
+    from xarray import Dataset
 
 _RESERVED = ("chain", "draw")
 
@@ -17,7 +23,7 @@ def require_free_names(names: Sequence[str]) -> None:
         raise StructureError(f"arviz reserves the name {name!r}. Give that site another name.")
 
 
-def text(label: Any) -> str:
+def text(label: object) -> str:
     return ", ".join(map(str, label)) if isinstance(label, tuple) else str(label)
 
 
@@ -32,7 +38,7 @@ def dataset(
     lead: tuple[int, ...],
     dims: Mapping[str, Sequence[str | None]] | None = None,
     coords: Mapping[str, np.ndarray] | None = None,
-) -> Any:
+) -> "Dataset":
     """Return some arrays as a group of the container.
 
     Parameters
@@ -53,6 +59,7 @@ def dataset(
         names = list(_RESERVED) if lead else []
         for axis, size in enumerate(shape):
             dim, own = given[axis] if axis < len(given) else None, f"{saved}_dim_{axis}"
+            # A dimension keeps its name unless an array has it, or it has another length elsewhere.
             if dim and dim not in arrays and sizes.setdefault(dim, size) == size:
                 shown = naming.saved(dim) + "_" * (dim in _RESERVED)
                 own = own if shown in names else shown

@@ -1,8 +1,12 @@
-"""What the plots share: their axes, their colours, and choosing what to draw."""
+"""What the plots share: their axes, their colours, and choosing what to draw.
+
+The functions here take a plot's arguments as the user gave them, and return them checked.
+matplotlib is imported only when something is drawn.
+"""
 
 from collections.abc import Sequence
 from itertools import product
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -11,21 +15,25 @@ from remarg.fitting.result import Fit
 from remarg.frontend.call import unknown_site
 from remarg.likelihood.bound import BoundModel
 from remarg.likelihood.likelihood import Likelihood
-from remarg.prediction.sources import Params, Source
+from remarg.prediction.sources import Params, Source, position
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 # From Okabe and Ito's palette, which survives colour blindness.
 BLUE, ORANGE, GREEN, RED, GREY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#777777"
+_WIDTH, _HEIGHT = 6.8, 4.2  # of a new figure, in inches, to fit a page of text
+_LEGEND_DROP = 34  # in points below the axes, which clears the ticks and the axis label
+_LEGEND_COLUMNS = 4  # at most
+_LEGEND_WIDTH = 1.15  # of the axes' width, since it may reach under the tick labels
 
 
-def axes(ax: "Axes | None", x: str, y: str, title: str = "", height: float = 4.2) -> "Axes":
+def axes(ax: "Axes | None", x: str, y: str, title: str = "", height: float = _HEIGHT) -> "Axes":
     """Label some axes, or those of a new figure. A dollar sign in a label starts no formula."""
     if ax is None:
         import matplotlib.pyplot as plt
 
-        _, ax = plt.subplots(figsize=(6.8, height), layout="constrained")
+        _, ax = plt.subplots(figsize=(_WIDTH, height), layout="constrained")
     ax.set_xlabel(x, parse_math=False)
     ax.set_ylabel(y, parse_math=False)
     ax.set_title(title, parse_math=False)
@@ -37,16 +45,17 @@ def legend(ax: "Axes") -> "Axes":
     """Put the legend under the axis label, where it can hide nothing, in columns that fit."""
     from matplotlib.transforms import offset_copy
 
-    below = offset_copy(ax.transAxes, ax.get_figure().figure, y=-34, units="points")  # type: ignore
+    figure = ax.figure.figure  # the whole one, if the axes are in a subfigure
+    below = offset_copy(ax.transAxes, figure, y=-_LEGEND_DROP, units="points")
     place: dict[str, Any] = {"bbox_to_anchor": (0.5, 0), "bbox_transform": below}
-    for columns in range(4, 0, -1):
+    for columns in range(_LEGEND_COLUMNS, 0, -1):
         box = ax.legend(loc="upper center", ncols=columns, frameon=False, fontsize="small", **place)
-        if box.get_window_extent().width <= 1.15 * ax.bbox.width:  # with the tick labels
+        if box.get_window_extent().width <= _LEGEND_WIDTH * ax.bbox.width:
             break
     return ax
 
 
-def one_point(source: Fit | Likelihood, params: Any) -> tuple[Likelihood, Params]:
+def one_point(source: Fit | Likelihood, params: object) -> tuple[Likelihood, Params]:
     """Return the likelihood, and the one value of each parameter at which to draw it."""
     known = Source.of(source, params)
     if known.point is None:
@@ -54,13 +63,13 @@ def one_point(source: Fit | Likelihood, params: Any) -> tuple[Likelihood, Params
             "This plot is drawn at one value of each parameter, not at posterior draws. Give a "
             "fit, or a dict of values such as the posterior means."
         )
-    sites = known.lik.parts[0].traced.sites
+    sites = known.lik.parts[0].sites
     return known.lik, {name: value for name, value in known.point.items() if name in sites}
 
 
 def effect_site(part: BoundModel, site: str | None) -> str:
     """Return the sample site of the named effect, or by default of the first."""
-    names, site = list(part.table.units), part.traced.choices.aliases.get(site or "", site)
+    names, site = part.effects, part.aliases.get(site or "", site)
     if not names:
         raise StructureError("The model has no effects to draw. Name some in `marginalize`.")
     if site is not None and site not in names:
@@ -68,30 +77,29 @@ def effect_site(part: BoundModel, site: str | None) -> str:
     return site or names[0]
 
 
-def position(argument: str, wanted: Any, labels: Sequence[Any]) -> int:
-    """Find a label; a number and its text are the same."""
-    names = [str(label) for label in labels]
-    if str(wanted) not in names:
-        more = f" and {len(names) - 8:,} more" * (len(names) > 8)
-        raise StructureError(f"`{argument}` must be one of {names[:8]}{more}, not {wanted!r}.")
-    return names.index(str(wanted))
+class Entries(NamedTuple):
+    """One element of a site for each of its units, which are usually the subjects.
 
-
-def entries(part: BoundModel, site: str, component: Any) -> tuple[np.ndarray, str, np.ndarray, str]:
-    """Choose one element of a site for each of its units, which are usually the subjects.
-
-    Returns
-    -------
-    Their flat positions and their common name; the units' labels, and what a unit is called.
+    Attributes
+    ----------
+    flat, name
+        The elements' positions in the flattened site, and their common name.
+    labels, dim
+        The units' labels, and what a unit is called.
     """
-    naming, subjects, shape = part.naming, part.subjects, part.traced.sites[site].shape
-    units, dims = part.table.units.get(site), naming.dims[site]
-    if units is not None:
-        view, across = units.view, units.axes
-    elif subjects.dim in dims:
-        view, across = shape, (dims.index(subjects.dim),)
-    else:
-        view, across = shape, (0,) * bool(shape)
+
+    flat: np.ndarray
+    name: str
+    labels: np.ndarray
+    dim: str
+
+
+def entries(part: BoundModel, site: str, component: object) -> Entries:
+    """Choose the element with this label in each unit, or by default the first."""
+    if site not in part.sites:
+        raise unknown_site(site, part.sites)
+    naming, subjects, shape = part.naming, part.subjects, part.sites[site].shape
+    view, across = part.unit_axes(site)
     within = [axis for axis in range(len(view)) if axis not in across]
 
     def cells(chosen: Sequence[int]) -> np.ndarray:
@@ -99,10 +107,10 @@ def entries(part: BoundModel, site: str, component: Any) -> tuple[np.ndarray, st
         return np.array([", ".join(map(str, cell)) for cell in product(*sides)])
 
     labels, components = cells(across), cells(within)
-    column = 0 if component is None else position("component", component, list(components))
+    column = 0 if component is None else position("component", component, components)
     flat = np.arange(np.prod(shape, dtype=int)).reshape(view).transpose(*across, *within)
     name = f"{site}[{components[column]}]" if within else site
-    dim = dims[across[0]] if view == shape and len(across) == 1 else None
+    dim = naming.dims[site][across[0]] if view == shape and len(across) == 1 else None
     if dim in (None, subjects.dim) and len(labels) == len(subjects):
         labels, dim = subjects.labels.astype(str), subjects.dim
-    return flat.reshape(len(labels), -1)[:, column], name, labels, dim or "unit"
+    return Entries(flat.reshape(len(labels), -1)[:, column], name, labels, dim or "unit")

@@ -1,19 +1,23 @@
-"""Pictures of the sample's log likelihood: its variants, and the error of each rule."""
+"""Pictures of the sample's log likelihood: its variants, and the error of each rule.
 
-from collections.abc import Sequence
+Each takes a fit, or a likelihood with one value of each parameter, and returns matplotlib axes.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from remarg.errors import StructureError
 from remarg.fitting.result import Fit
-from remarg.frontend.sites import Aspect
 from remarg.integrate.fixed_rules import GaussHermite
+from remarg.likelihood.integrand_slice import dimension, node_count
 from remarg.likelihood.likelihood import Likelihood
+from remarg.prediction.sources import position
 from remarg.report import drawing
 from remarg.report.drawing import BLUE, GREEN, GREY, ORANGE, RED
-from remarg.report.integrand_plot import rule_grid
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -27,17 +31,20 @@ _VARIANTS = {
     "expected_log": ("expected log likelihood", GREY),
     "shared": ("one shared effect", "black"),
 }
-_NODES = (2, 3, 4, 5, 7, 9, 11, 15, 21, 31, 51, 71, 101)
-_MOST_NODES, _MOST_EFFECTS = 10_000, 3
-_REFERENCE = 1e-11
+_LEVEL, _POINTS = 0.999, 21  # the default range is wide, since the variants peak elsewhere
+_LEAST_PEAK = 1e-6  # a maximum that is less above the ends may be the integrals' error
+_NODES = (2, 3, 4, 5, 7, 9, 11, 15, 21, 31, 51, 71, 101)  # about evenly spaced on a log axis
+_MOST_NODES, _MOST_EFFECTS = 10_000, 3  # per subject; n nodes for each of d effects are n ** d
+_REFERENCE = 1e-11  # the tolerance of the value that errors are measured from
+_ROUNDING = 1e-14  # of a total, relative to its size
 
 
 def plot_variants(
     source: Fit | Likelihood,
     parameter: str,
-    values: Any = None,
+    values: ArrayLike | None = None,
     *,
-    params: Any = None,
+    params: Mapping[str, ArrayLike] | None = None,
     variants: Sequence[str] = ("marginal", "plug_in", "complete", "expected_log"),
     ax: "Axes | None" = None,
 ) -> "Axes":
@@ -47,27 +54,52 @@ def plot_variants(
 
     Parameters
     ----------
-    source, params, ax
-        As for `plot_integrand`.
-    parameter
+    source : Fit or Likelihood
+        The result of `fit_ml` or `fit_map`; or a likelihood, with `params`.
+    parameter : str
         A scalar site, or one element such as "beta[age]".
-    values
+    values : array_like, optional
         Where to evaluate. For a fit, by default, across the 99.9% Wald interval.
-    variants
-        Columns of `Likelihood.compare`. One that is undefined for the model is left out.
+    params : dict, optional
+        For a likelihood: one value of each parameter, by site.
+    variants : sequence of str, optional
+        Columns of `Likelihood.compare`; by default "marginal", "plug_in", "complete" and
+        "expected_log". One that is undefined for the model is left out.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. By default, a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+
+    Raises
+    ------
+    StructureError
+        If a name is unknown, `params` holds draws, or there are not two or more finite `values`.
+
+    Examples
+    --------
+    >>> import matplotlib.pyplot as plt
+    >>> import remarg
+    >>> from remarg_models import free_throws
+    >>> lik, params = free_throws.likelihood(), {"alpha": 1.2, "sigma": 0.4}
+    >>> names = ["marginal", "plug_in"]
+    >>> ax = remarg.plot_variants(lik, "sigma", [0.2, 0.4, 0.8], params=params, variants=names)
+    >>> ax.get_legend_handles_labels()[1]
+    ['marginal', 'plug-in at the prior mean']
+    >>> plt.close(ax.figure)
     """
     lik, point = drawing.one_point(source, params)
-    naming = lik.parts[0].naming
-    elements = {
-        label: (site, at) for site in point for at, label in enumerate(naming.elements(site))
-    }
+    names = lik.parts[0].naming.elements
+    elements = {label: (site, at) for site in point for at, label in enumerate(names(site))}
     variants = [variants] if isinstance(variants, str) else variants
     for name in variants:
-        drawing.position("variants", name, list(_VARIANTS))
-    drawing.position("parameter", parameter, list(elements))
+        position("variants", name, _VARIANTS)
+    position("parameter", parameter, elements)
     if values is None and isinstance(source, Fit):
-        limits = source.summary(0.999).reindex([parameter]).iloc[0]
-        values = np.linspace(limits["lower"], limits["upper"], 21)
+        limits = source.summary(_LEVEL).reindex([parameter]).iloc[0]
+        values = np.linspace(limits["lower"], limits["upper"], _POINTS)
     values = np.asarray(values, float)
     if values.ndim != 1 or len(values) < 2 or not np.isfinite(values).all():
         raise StructureError(f"Give `values`: two or more finite values of {parameter!r}.")
@@ -75,15 +107,14 @@ def plot_variants(
     moved, totals, values = np.array(point[site], float), [], np.sort(values)
     for value in values:
         moved.flat[at] = value
-        totals.append(
-            lik.compare({**point, site: moved}, columns=variants).iloc[-1][list(variants)]
-        )
+        table = lik.compare({**point, site: moved}, columns=variants)
+        totals.append(table.iloc[-1][list(variants)])
     ax = drawing.axes(ax, parameter, "log likelihood")
     for name, curve in zip(variants, np.transpose(totals), strict=True):
         if np.isfinite(curve).any():
             (label, colour), best = _VARIANTS[name], int(np.nanargmax(curve))
             ax.plot(values, curve, color=colour, label=label)
-            if curve[best] > max(curve[0], curve[-1]) + 1e-6:
+            if curve[best] > max(curve[0], curve[-1]) + _LEAST_PEAK:
                 ax.plot(values[best], curve[best], "o", color=colour)
     return drawing.legend(ax)
 
@@ -92,7 +123,7 @@ def plot_error(
     source: Fit | Likelihood,
     nodes: Sequence[int] | None = None,
     *,
-    params: Any = None,
+    params: Mapping[str, ArrayLike] | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
     """Draw the error of the sample's log likelihood against the number of nodes per subject.
@@ -102,18 +133,43 @@ def plot_error(
 
     Parameters
     ----------
-    source, params, ax
-        As for `plot_integrand`.
-    nodes
-        The sizes of Gauss-Hermite rule to try, per effect.
+    source : Fit or Likelihood
+        The result of `fit_ml` or `fit_map`; or a likelihood, with `params`.
+    nodes : sequence of int, optional
+        The sizes of Gauss-Hermite rule to try, per effect. By default from 2 to 101, as far as they
+        give at most 10,000 nodes per subject.
+    params : dict, optional
+        For a likelihood: one value of each parameter, by site.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. By default, a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+
+    Raises
+    ------
+    StructureError
+        Unless each subject has 1 to 3 continuous effects, neither nested nor crossed; or if
+        `params` holds draws.
+    AccuracyError
+        If the reference does not reach its tolerance.
+
+    Examples
+    --------
+    >>> import matplotlib.pyplot as plt
+    >>> import remarg
+    >>> from remarg_models import free_throws
+    >>> lik, params = free_throws.likelihood(), {"alpha": 1.2, "sigma": 0.4}
+    >>> ax = remarg.plot_error(lik, [3, 7], params=params)
+    >>> ax.get_legend_handles_labels()[1][:3]
+    ['Laplace', 'adaptive Gauss-Hermite', 'default']
+    >>> plt.close(ax.figure)
     """
     lik, point = drawing.one_point(source, params)
-    first = lik.parts[0]
-    drawing.effect_site(first, None)
-    traced, factors = first.traced, first.table.grouping.factors
-    real = traced.select(Aspect.REAL, first.table.units).values()
-    dim = sum(map(traced.graph.size, real)) // len(first.subjects)
-    if len(factors) > 1 or not 1 <= dim <= _MOST_EFFECTS:
+    drawing.effect_site(lik.parts[0], None)
+    if not 1 <= (dim := dimension(lik.parts[0])) <= _MOST_EFFECTS:
         raise StructureError(
             f"plot_error compares rules for 1 to {_MOST_EFFECTS} continuous effects per subject, "
             "not nested or crossed. For this model, lik.check() gives each subject's error."
@@ -124,7 +180,7 @@ def plot_error(
         return Likelihood(replace(lik.parts, local=parts))
 
     exact = using(tol=_REFERENCE).total(point)
-    floor = max(_REFERENCE, 1e-14 * abs(exact))
+    floor = max(_REFERENCE, _ROUNDING * abs(exact))
 
     def error(other: Likelihood) -> float:
         return max(abs(other.total(point) - exact), floor)
@@ -132,14 +188,14 @@ def plot_error(
     sizes = sorted(nodes) if nodes is not None else [n for n in _NODES if n**dim <= _MOST_NODES]
     errors = [error(using(rule=GaussHermite(n))) for n in (1, *sizes)]
     default = using()
-    grids = [rule_grid(part, part.params(point)) for part in default.parts]
+    count = max(node_count(part, part.params(point)) for part in default.parts)
 
     ax = drawing.axes(ax, "nodes per subject", "absolute error of the log likelihood")
     ax.set(xscale="log", yscale="log")
     ax.plot(1, errors[0], "s", color=RED, label="Laplace")
     ax.plot(np.power(sizes, dim), errors[1:], "o-", color=ORANGE, label="adaptive Gauss-Hermite")
-    if counts := [int(grid.count) for grid in grids if grid is not None]:
-        ax.plot(max(counts), error(default), "*", markersize=13, color=BLUE, label="default")
+    if count:
+        ax.plot(count, error(default), "*", markersize=13, color=BLUE, label="default")
     else:
         ax.axhline(error(default), color=BLUE, label="default")
     if min(*errors, error(default)) == floor:

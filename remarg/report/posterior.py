@@ -1,11 +1,18 @@
-"""NUTS on the marginal likelihood, with its results in arviz."""
+"""NUTS on the marginal likelihood, with its results in arviz.
+
+`nuts` takes a likelihood and runs the chains; `to_arviz` takes the user's own run. Both return the
+installed arviz's container, which has no one type to name.
+"""
 
 import warnings
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
+from numpyro.infer import MCMC
 from tqdm.auto import tqdm
 
 from remarg.errors import StructureError
@@ -14,10 +21,16 @@ from remarg.frontend.sites import Kind
 from remarg.likelihood.likelihood import Likelihood
 from remarg.likelihood.parameters import Space
 from remarg.likelihood.total import Total
-from remarg.prediction.sources import require_whole, stacked
-from remarg.report.groups import Completion, Wanted
+from remarg.prediction.sources import joined_chains, require_whole, stacked
+from remarg.report.groups import Completion
 from remarg.sampling.run import Settings, sample
 
+# Two evaluations of one log posterior may differ by twice `tol` for each subject, and by rounding.
+# The subjects' errors partly cancel, so no more than this many are counted.
+_MOST_ERRORS = 1e3
+_ROUNDING, _RELATIVE_ROUNDING = 1e-6, 1e-9
+
+# numpyro's names for the sampler's statistics, and arviz's.
 _STATISTICS = {
     "diverging": "diverging",
     "energy": "energy",
@@ -45,7 +58,7 @@ def nuts(
     num_samples: int = 1000,
     target_accept_prob: float = 0.85,
     max_tree_depth: int = 10,
-    start: Mapping[str, Any] | None = None,
+    start: Mapping[str, ArrayLike] | None = None,
     per_subject: bool = True,
     predictive: str | None = None,
     rows: bool = False,
@@ -53,27 +66,71 @@ def nuts(
 ) -> Any:
     """Sample the parameters' posterior with the effects integrated out, and recover the effects.
 
-    The chains start about the mode, with the inverse Hessian as their metric, and adapt fully only
-    if that proves a poor guide. They run on a cheap rule, which is checked on the kept draws. After
-    a divergence they run once more, with smaller steps. Where the search finds several modes that
-    are not relabellings of one another, the chains jump between them.
+    The chains start about the mode, with the Hessian there as their mass matrix, and adapt fully
+    only if that proves a poor guide. They run on a cheap rule, which is checked on the kept draws.
+    After a divergence they run once more, with smaller steps. Where the search finds several modes
+    that are not relabellings of one another, the chains jump between them.
 
     Parameters
     ----------
-    start
-        Constrained values from which to look for the mode. None are needed.
-    per_subject
+    lik : Likelihood
+        The model bound to its data. The parameters' priors are the model's own.
+    seed : int
+        The same seed gives the same draws.
+    num_chains : int, default 4
+        How many chains to run.
+    num_samples : int, default 1000
+        How many draws each chain keeps, after its warm-up.
+    target_accept_prob : float, default 0.85
+        The acceptance rate that the step size is tuned to. A higher one gives smaller steps.
+    max_tree_depth : int, default 10
+        A draw takes fewer than ``2 ** max_tree_depth`` steps.
+    start : dict, optional
+        Constrained values, by site, from which to look for the mode. None are needed.
+    per_subject : bool, default True
         Whether to keep a draw of the effects, and each subject's log likelihood, for every draw.
-    predictive
-        Add posterior predictive draws, for the "same" subjects or for "new" ones.
-    rows
-        Add each observed site's conditional log likelihood, row by row. Masked rows are NaN,
-        and `counts` are expanded.
+    predictive : {None, "same", "new"}, default None
+        Add posterior predictive draws, for the same subjects or for new ones.
+    rows : bool, default False
+        Add each observed site's conditional log likelihood, row by row. Masked rows are NaN, and
+        `counts` are expanded.
+    progress_bar : bool, default True
+        Whether to show progress.
 
     Returns
     -------
-    The installed arviz's container. Its log likelihood "marginal" has one entry per subject, so
-    ``az.loo`` leaves one subject out. Subjects with no observations have none.
+    arviz.InferenceData or xarray.DataTree
+        The installed arviz's container. Its log likelihood "marginal" has one entry per subject, so
+        ``az.loo`` leaves one subject out. Subjects with no observations have none.
+
+    Raises
+    ------
+    StructureError
+        If an argument is invalid, or the result would take over 8 GiB.
+    AccuracyError
+        If an integral over the effects does not reach its tolerance.
+
+    Warns
+    -----
+    UserWarning
+        If some draws diverged, or reached the greatest tree depth.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import numpyro
+    >>> import numpyro.distributions as dist
+    >>> import remarg
+    >>> def model(y):
+    ...     mu = numpyro.sample("mu", dist.Normal(0, 5))
+    ...     with numpyro.plate("school", len(y)):
+    ...         u = numpyro.sample("u", dist.Normal(mu, 1))
+    ...         numpyro.sample("y", dist.Normal(u, 1), obs=y)
+    >>> y = np.array([0.3, -1.1, 0.8])
+    >>> lik = remarg.marginalize(model, "u").bind(y)
+    >>> idata = remarg.nuts(lik, seed=0, num_chains=1, num_samples=20, progress_bar=False)
+    >>> idata.posterior["u"].shape
+    (1, 20, 3)
     """
     require_likelihood(lik)
     require_whole(
@@ -84,9 +141,10 @@ def nuts(
             f"`target_accept_prob` must lie between 0 and 1, not {target_accept_prob}."
         )
     count = num_chains * num_samples
-    complete = Completion(lik.parts, Wanted(per_subject, predictive, rows), count)
+    complete = Completion(lik.parts, count, per_subject, predictive, rows)
     settings = Settings(seed, num_chains, num_samples, target_accept_prob, max_tree_depth, start)
-    with tqdm(total=0, desc="sampling", disable=not progress_bar, leave=False) as bar:
+    progress = partial(tqdm, disable=not progress_bar, leave=False)
+    with progress(total=0, desc="sampling") as bar:
         run = sample(lik.parts, settings, bar, complete.compile_ahead)
     if divergences := int(run.stats["diverging"].sum()):
         warnings.warn(
@@ -101,13 +159,11 @@ def nuts(
             "slowly. Raise max_tree_depth, or reparameterise the model.",
             stacklevel=2,
         )
-    with tqdm(
-        total=count * len(lik.parts), desc="effects", disable=not progress_bar, leave=False
-    ) as bar:
+    with progress(total=count * len(lik.parts), desc="effects") as bar:
         return complete(run.params, stats, run.facts, seed, bar)
 
 
-def _require_same_posterior(lik: Likelihood, mcmc: Any) -> None:
+def _require_same_posterior(lik: Likelihood, mcmc: MCMC) -> None:
     """Compare the energy at which each chain stopped with this likelihood's at the same point."""
     part, state = lik.parts[0], mcmc.last_state
     names = part.visible(Kind.PARAMETER)
@@ -121,13 +177,13 @@ def _require_same_posterior(lik: Likelihood, mcmc: Any) -> None:
         raise StructureError("The run's kernel keeps no log posterior to check. Use NUTS or HMC.")
     space, energies = Space.of(part, names), np.ravel(energy)
     total = Total(lik.parts, space, (1, 1))
-    allowed = 2 * min(total.size, 1e3) * part.tol + 1e-6
+    allowed = 2 * min(total.size, _MOST_ERRORS) * part.tol + _ROUNDING
     for chain, energy in enumerate(energies):
         z = space.join({n: np.reshape(state.z[n], (len(energies), -1))[chain] for n in names})
         value = np.nan
         if len(z) == len(space.sites):
             value = total(z, total.rules[-1], gradient=False).value - space.log_stand_in(z)
-        if not abs(value + energy) < allowed + 1e-9 * abs(energy):
+        if not abs(value + energy) < allowed + _RELATIVE_ROUNDING * abs(energy):
             raise StructureError(
                 "The run was on another model or other data: its last log posterior is "
                 f"{-energy:.4f}, and this likelihood gives {value:.4f} there. Bind the arguments "
@@ -137,7 +193,7 @@ def _require_same_posterior(lik: Likelihood, mcmc: Any) -> None:
 
 def to_arviz(
     lik: Likelihood,
-    mcmc: Any,
+    mcmc: MCMC,
     *,
     seed: int = 0,
     per_subject: bool = True,
@@ -147,7 +203,57 @@ def to_arviz(
     """Return the container of `nuts` from your own ``MCMC`` run on the marginal model.
 
     It checks that the run was on this model and these data. For ``az.plot_energy``, run with
-    ``extra_fields=("energy",)``. The other arguments are those of `nuts`.
+    ``extra_fields=("energy",)``.
+
+    Parameters
+    ----------
+    lik : Likelihood
+        The marginal model, bound to the arguments that ``mcmc.run`` was given.
+    mcmc : numpyro.infer.MCMC
+        A finished run of NUTS or HMC on the result of `marginalize`.
+    seed : int, default 0
+        The seed of the effects and of any predictive draws.
+    per_subject : bool, default True
+        Whether to keep a draw of the effects, and each subject's log likelihood, for every draw.
+    predictive : {None, "same", "new"}, default None
+        Add posterior predictive draws, for the same subjects or for new ones.
+    rows : bool, default False
+        Add each observed site's conditional log likelihood, row by row. Masked rows are NaN, and
+        `counts` are expanded.
+
+    Returns
+    -------
+    arviz.InferenceData or xarray.DataTree
+        The installed arviz's container, with the groups of `nuts`.
+
+    Raises
+    ------
+    StructureError
+        If the run has no draws, or was on another model or other data; if an argument is invalid;
+        or if the result would take over 8 GiB.
+    AccuracyError
+        If an integral over the effects does not reach its tolerance.
+
+    Examples
+    --------
+    >>> import jax
+    >>> from numpyro.infer import MCMC, NUTS
+    >>> import numpy as np
+    >>> import numpyro
+    >>> import numpyro.distributions as dist
+    >>> import remarg
+    >>> def model(y):
+    ...     mu = numpyro.sample("mu", dist.Normal(0, 5))
+    ...     with numpyro.plate("school", len(y)):
+    ...         u = numpyro.sample("u", dist.Normal(mu, 1))
+    ...         numpyro.sample("y", dist.Normal(u, 1), obs=y)
+    >>> y = np.array([0.3, -1.1, 0.8])
+    >>> marginal = remarg.marginalize(model, "u")
+    >>> mcmc = MCMC(NUTS(marginal), num_warmup=20, num_samples=20, progress_bar=False)
+    >>> mcmc.run(jax.random.key(0), y)
+    >>> idata = remarg.to_arviz(marginal.bind(y), mcmc)
+    >>> idata.log_likelihood["marginal"].shape
+    (1, 20, 3)
     """
     part = require_likelihood(lik)
     if getattr(mcmc, "last_state", None) is None:
@@ -157,14 +263,12 @@ def to_arviz(
     require_whole(seed=seed)
     _require_same_posterior(lik, mcmc)
     extra = mcmc.get_extra_fields(group_by_chain=True)
-    stats = {
-        ours: np.asarray(extra[theirs]) for theirs, ours in _STATISTICS.items() if theirs in extra
-    }
+    stats = {ours: np.asarray(extra[key]) for key, ours in _STATISTICS.items() if key in extra}
     if "potential_energy" in extra:
         stats["lp"] = -np.asarray(extra["potential_energy"])
     chains = jax.device_get(mcmc.get_samples(group_by_chain=True))
     lead = next(iter(chains.values())).shape[:2]
-    params, count = stacked(part, {n: a.reshape(-1, *a.shape[2:]) for n, a in chains.items()})
+    params, count = stacked(part, joined_chains(chains))
     params = {name: values.reshape(*lead, *values.shape[1:]) for name, values in params.items()}
-    complete = Completion(lik.parts, Wanted(per_subject, predictive, rows), count)
+    complete = Completion(lik.parts, count, per_subject, predictive, rows)
     return complete(params, _with_depths(stats, None), {}, seed, None)

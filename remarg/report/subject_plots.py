@@ -1,4 +1,8 @@
-"""Pictures of all the subjects: their effects, their shrinkage and their curves."""
+"""Pictures of all the subjects: their effects, their shrinkage and their curves.
+
+Each takes a fit, or a likelihood with values or draws of its parameters, and returns matplotlib
+axes.
+"""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -6,31 +10,35 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from remarg.errors import StructureError
 from remarg.fitting.result import Fit
-from remarg.frontend.call import unknown_site
-from remarg.frontend.sites import Aspect, Support
-from remarg.likelihood import effects, variants
-from remarg.likelihood.bound import BoundModel
+from remarg.frontend.sites import Support
+from remarg.likelihood import effects
 from remarg.likelihood.effect_sampler import one
 from remarg.likelihood.likelihood import Likelihood
 from remarg.newdata.arguments import Changes
 from remarg.newdata.estimand import Estimand
-from remarg.newdata.scenarios import NAME
 from remarg.prediction.predict import predict
-from remarg.prediction.sources import Params, Source, typical
+from remarg.prediction.sources import Params, Source, position
 from remarg.report import drawing
 from remarg.report.drawing import BLUE, GREY, ORANGE, RED
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_MOST_NAMED, _MOST_CURVES, _MOST_CLASSES = 50, 100, 10
+_MOST_NAMED, _MOST_CURVES = 50, 100  # subjects, beyond which labels or lines run together
+_MOST_CLASSES = 10  # the colours in matplotlib's cycle
 _DRAWS = 50  # of a posterior, for a mean that is only to be looked at
+# In inches: a figure's least height, its margins, one named row, and its height with none named.
+_LEAST_HEIGHT, _MARGINS, _ROW_HEIGHT, _UNNAMED_HEIGHT = 3, 1.4, 0.16, 4.5
+# In points: what the legend will take from the axes, and the legible sizes of a row's label.
+_LEGEND_HEIGHT, _SMALLEST_FONT, _LARGEST_FONT = 30, 5, 9
 
 
 def _points(known: Source) -> list[Params]:
+    """Return the values of the parameters to average over."""
     if known.point is not None:
         return [known.point]
     values, count = known.draws(_DRAWS, 0)
@@ -40,31 +48,23 @@ def _points(known: Source) -> list[Params]:
 def _rows(ax: "Axes | None", x: str, dim: str, labels: np.ndarray) -> tuple["Axes", bool]:
     """Return axes with a row per label, and whether the rows are few enough to be named."""
     named = len(labels) <= _MOST_NAMED
-    height = max(3, 1.4 + 0.16 * len(labels)) if named else 4.5
+    height = max(_LEAST_HEIGHT, _MARGINS + _ROW_HEIGHT * len(labels)) if named else _UNNAMED_HEIGHT
     ax = drawing.axes(ax, x, f"{dim}, by rank", height=height)
-    # In points, less what the legend will take from the axes.
-    room = (ax.bbox.height * 72 / ax.figure.dpi - 30) / len(labels)
-    if named := named and room >= 5:
+    room = (ax.bbox.height * 72 / ax.figure.dpi - _LEGEND_HEIGHT) / len(labels)  # in points
+    if named := named and room >= _SMALLEST_FONT:
         ax.set_ylabel(dim)
-        ax.set_yticks(np.arange(len(labels)), list(labels), parse_math=False, size=min(room, 9))
+        size = min(room, _LARGEST_FONT)
+        ax.set_yticks(np.arange(len(labels)), list(labels), parse_math=False, size=size)
         ax.set_ylim(-0.7, len(labels) - 0.3)
     return ax, named
-
-
-def _entries(
-    part: BoundModel, site: str, component: Any
-) -> tuple[np.ndarray, str, np.ndarray, str]:
-    if site not in part.traced.sites:
-        raise unknown_site(site, part.traced.sites)
-    return drawing.entries(part, site, component)
 
 
 def plot_effects(
     source: Fit | Likelihood,
     site: str | None = None,
     *,
-    component: Any = None,
-    params: Any = None,
+    component: str | int | None = None,
+    params: object = None,
     level: float = 0.95,
     ax: "Axes | None" = None,
 ) -> "Axes":
@@ -75,25 +75,53 @@ def plot_effects(
 
     Parameters
     ----------
-    source, params, level
-        As for `predict`.
-    site
+    source : Fit or Likelihood
+        The result of `fit_ml` or `fit_map`; or a likelihood, with `params`.
+    site : str, optional
         An effect, by default the first, or a deterministic site with an entry per subject.
-    component
+    component : str or int, optional
         For a vector, the label of one element. By default, the first.
-    ax
+    params : dict or arviz container, optional
+        For a likelihood: the parameters' values by site, or posterior draws of them, either in a
+        container or in a dict with the draws on each first axis.
+    level : float, default 0.95
+        The coverage of the intervals.
+    ax : matplotlib.axes.Axes, optional
         Where to draw. By default, a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+
+    Raises
+    ------
+    StructureError
+        If a name is unknown, the data are in several parts, or a class label has over 10 classes.
+    AccuracyError
+        If an integral over the effects does not reach its tolerance.
+
+    Examples
+    --------
+    >>> import matplotlib.pyplot as plt
+    >>> import remarg
+    >>> from remarg_models import free_throws
+    >>> lik, params = free_throws.likelihood(), {"alpha": 1.2, "sigma": 0.4}
+    >>> ax = remarg.plot_effects(lik, "p", params=params)
+    >>> ax.get_xlabel(), ax.get_ylabel()
+    ('p', 'player')
+    >>> plt.close(ax.figure)
     """
     known = Source.of(source, params)
     part = known.lik.parts.only("plot_effects")
     if site is None:
         site = drawing.effect_site(part, None)
-        site = next((name for name, s in part.traced.choices.aliases.items() if s == site), site)
-    flat, name, labels, dim = _entries(part, site, component)
+        site = next((name for name, s in part.aliases.items() if s == site), site)
+    flat, name, labels, dim = drawing.entries(part, site, component)
     rows = np.arange(len(flat))
-    if site in part.effects and part.traced.sites[site].support == Support.LABEL:
-        drawn: Any = [effects.effects(part, point)[site].probs for point in _points(known)]
-        probs = np.mean(drawn, axis=0).reshape(-1, drawn[0].shape[-1])[flat]
+    if site in part.effects and part.sites[site].support == Support.LABEL:
+        drawn = np.array([effects.effects(part, point)[site].probs for point in _points(known)])
+        probs = drawn.mean(axis=0).reshape(-1, drawn.shape[-1])[flat]
         if probs.shape[1] > _MOST_CLASSES:
             raise StructureError(
                 f"{site!r} has {probs.shape[1]} classes, and over {_MOST_CLASSES} cannot be told "
@@ -124,26 +152,59 @@ def plot_effects(
 def plot_shrinkage(
     source: Fit | Likelihood,
     site: str,
-    raw: Any,
+    raw: ArrayLike | pd.Series,
     *,
-    component: Any = None,
-    params: Any = None,
+    component: str | int | None = None,
+    params: object = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
     """Draw how far the model moves each subject's own estimate towards the population average.
 
     Parameters
     ----------
-    source, site, component, params, ax
-        As for `plot_effects`.
-    raw
+    source : Fit or Likelihood
+        The result of `fit_ml` or `fit_map`; or a likelihood, with `params`.
+    site : str
+        An effect, or a deterministic site with an entry per subject.
+    raw : array_like or Series
         Each subject's estimate of the same quantity from its own data alone, such as a sample
         proportion: an array in the subjects' order, or a Series indexed by their labels. One that
         is not finite is left out.
+    component : str or int, optional
+        For a vector, the label of one element. By default, the first.
+    params : dict or arviz container, optional
+        For a likelihood: the parameters' values by site, or posterior draws of them, either in a
+        container or in a dict with the draws on each first axis.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. By default, a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+
+    Raises
+    ------
+    StructureError
+        If a name is unknown, `raw` has not one entry per subject, or the data are in several parts.
+    AccuracyError
+        If an integral over the effects does not reach its tolerance.
+
+    Examples
+    --------
+    >>> import matplotlib.pyplot as plt
+    >>> import remarg
+    >>> from remarg_models import free_throws
+    >>> lik, params = free_throws.likelihood(), {"alpha": 1.2, "sigma": 0.4}
+    >>> shots = free_throws.data()
+    >>> ax = remarg.plot_shrinkage(lik, "p", shots["made"] / shots["attempts"], params=params)
+    >>> ax.get_legend_handles_labels()[1]
+    ['own data alone', 'mean under the model', 'population average']
+    >>> plt.close(ax.figure)
     """
     known = Source.of(source, params)
     part = known.lik.parts.only("plot_shrinkage")
-    flat, name, labels, dim = _entries(part, site, component)
+    flat, name, labels, dim = drawing.entries(part, site, component)
     if isinstance(raw, pd.Series) and set(raw.index.astype(str)) == set(labels):
         raw = raw.set_axis(raw.index.astype(str)).loc[labels]
     raw = np.asarray(raw, float)
@@ -152,7 +213,7 @@ def plot_shrinkage(
             f"`raw` has shape {raw.shape}, but {name!r} has {len(flat)} entries. Give one estimate "
             f"for each {dim}."
         )
-    call = part.traced.call
+    call = part.working_call
     shrunk, average = (
         _mean(known, Estimand(part, site, call, given)).ravel()[flat] for given in (call, None)
     )
@@ -170,32 +231,32 @@ def plot_shrinkage(
     return drawing.legend(ax)
 
 
-def _mean(known: Source, target: Estimand) -> np.ndarray:
-    mean = target.mean(typical(known))
+def _mean(known: Source, estimand: Estimand) -> np.ndarray:
+    mean = estimand.mean(known.typical)
     return np.mean([mean(point) for point in _points(known)], axis=0)
 
 
-def _at_prior_mean(known: Source, target: Estimand) -> np.ndarray:
-    part, found = target.part, []
-    inputs = part.traced.select(Aspect.VALUE, part.effects)
-    value = part.function(inputs, part.traced.select(Aspect.VALUE, [NAME]))
+def _at_prior_mean(known: Source, estimand: Estimand) -> np.ndarray:
+    """Return the quantity at the effects' prior mean, or NaN if they have none."""
+    found = []
     with suppress(StructureError):
-        for point in map(target.inputs, _points(known)):
-            means = variants.plug_in_values(part, point, "prior_mean")
-            found.append(value.on_host({**point, **means})[NAME])
-    return np.mean(found, axis=0) if found else np.full(target.shape, np.nan)
+        for point in _points(known):
+            found.append(estimand.at_prior_mean(point))
+    return np.mean(found, axis=0) if found else np.full(estimand.shape, np.nan)
 
 
-def _by_subject(target: Estimand, values: np.ndarray, at_most: int | None, size: int) -> np.ndarray:
+def _by_subject(
+    estimand: Estimand, values: np.ndarray, at_most: int | None, size: int
+) -> np.ndarray:
     """Average a prediction over each subject's rows; NaN for a subject that has none."""
-    owners = target.part.table.owners[target.term]
-    if target.classes != (at_most is not None):
+    owners = estimand.owners
+    if estimand.classes != (at_most is not None):
         raise StructureError(
             "A categorical outcome, and no other, needs `at_most`: the curves are then the "
             "probability of that class or a lower one."
         )
     if at_most is not None:
-        last = drawing.position("at_most", at_most, range(values.shape[-1]))
+        last = position("at_most", at_most, range(values.shape[-1]))
         values, owners = values[..., : last + 1].sum(axis=-1), owners.max(axis=-1)
     if owners.max() < 0:
         return np.full(size, values.mean())
@@ -207,11 +268,11 @@ def _by_subject(target: Estimand, values: np.ndarray, at_most: int | None, size:
 def plot_curves(
     source: Fit | Likelihood,
     site: str,
-    along: Mapping[str, Any],
+    along: Mapping[str, ArrayLike],
     data: Changes = None,
     *,
     at_most: int | None = None,
-    params: Any = None,
+    params: object = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
     """Draw each subject's mean along a covariate, with the population average.
@@ -222,16 +283,45 @@ def plot_curves(
 
     Parameters
     ----------
-    source, site, params
-        As for `predict`.
-    along
+    source : Fit or Likelihood
+        The result of `fit_ml` or `fit_map`; or a likelihood, with `params`.
+    site : str
+        An observed or a deterministic site.
+    along : dict
         One argument of the model and its values, such as ``{"dose": np.linspace(0, 10, 15)}``.
-    data
+    data : dict, optional
         Other arguments to change, by name, such as ``{"drug": 1}``.
-    at_most
+    at_most : int, optional
         For a categorical outcome, draw the probability of this class or a lower one.
-    ax
+    params : dict or arviz container, optional
+        For a likelihood: the parameters' values by site, or posterior draws of them, either in a
+        container or in a dict with the draws on each first axis.
+    ax : matplotlib.axes.Axes, optional
         Where to draw. By default, a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+
+    Raises
+    ------
+    StructureError
+        If a name is unknown, `along` has not one argument with two or more values, `at_most` does
+        not suit the site, or the data are in several parts.
+    AccuracyError
+        If an integral over the effects does not reach its tolerance.
+
+    Examples
+    --------
+    >>> import matplotlib.pyplot as plt
+    >>> import remarg
+    >>> from remarg_models import environment
+    >>> lik, params = environment.likelihood(), {"alpha": -1.9, "beta": 0.2, "sigma": 2.9}
+    >>> ax = remarg.plot_curves(lik, "y", {"taxes": [0, 1]}, params=params)
+    >>> ax.get_legend_handles_labels()[1]
+    ['subjects', 'population average', 'at the prior mean']
+    >>> plt.close(ax.figure)
     """
     known = Source.of(source, params)
     part = known.lik.parts.only("plot_curves")
@@ -242,7 +332,7 @@ def plot_curves(
             '`along` must give one argument two or more values, such as {"dose": [0, 1, 2]}.'
         )
     (argument,), values, size = along, np.sort(grids[0]), len(part.subjects)
-    call, columns = part.traced.call, []
+    call, columns = part.working_call, []
     for value in values:
         new = call.changed(data).changed({argument: value})
         fitted, population = (Estimand(part, site, new, given) for given in (call, None))
@@ -256,9 +346,8 @@ def plot_curves(
 
     name = f"mean of {site}" if at_most is None else f"P({site} ≤ {at_most})"
     ax = drawing.axes(ax, argument, name)
-    lines = ax.plot(
-        values, own[shown].T, color=GREY, linewidth=0.8, alpha=2 / (2 + len(shown) ** 0.4)
-    )
+    opacity = 2 / (2 + len(shown) ** 0.4)  # fainter as they grow many, but still visible
+    lines = ax.plot(values, own[shown].T, color=GREY, linewidth=0.8, alpha=opacity)
     some = f"{len(shown)} of {len(ranked):,} " * (len(shown) < len(ranked))
     lines[0].set_label(f"{some}subjects")
     ax.plot(values, weights @ averaged[present], color=BLUE, lw=2.5, label="population average")

@@ -8,6 +8,7 @@ from numpyro import sample
 from oracles import assert_close, logit, normal
 
 import remarg
+from remarg.frontend.sites import Aspect
 from remarg.likelihood.effect_sampler import EffectSampler
 
 COUNTS = np.array([[0, 0, 0, 0], [1, 2, 3, 4], [4, 4, 0, 2]])
@@ -30,10 +31,10 @@ def test_drawn_effects_have_their_law_given_the_data(effects, sd, likelihood):
 
     part = remarg.marginalize(model, "b").bind().parts[0]
     assert part.integrals.marginal.integrators[0].dim == effects
-    recovery = EffectSampler(part, {"b": part.traced.vars["value", "b"]}, likelihood=likelihood)
-    values, _, drawn = recovery({"sd": np.full(DRAWS, sd)}, DRAWS, 0)
+    sampler = EffectSampler(part, [(Aspect.VALUE, "b")], likelihood=likelihood)
+    values, _, drawn = sampler({"sd": np.full(DRAWS, sd)}, DRAWS, 0)
     mean, spread = (moment[y] for moment in oracles.moments(log_f))
-    z = ((drawn["b"] - mean) / spread).reshape(DRAWS, -1)
+    z = ((drawn[Aspect.VALUE, "b"] - mean) / spread).reshape(DRAWS, -1)
     assert_close(z.mean(0), np.zeros(y.size), 4 / np.sqrt(DRAWS))
     assert_close(z.T @ z / DRAWS, np.eye(y.size), 6 / np.sqrt(DRAWS))
     if likelihood:
