@@ -27,8 +27,8 @@ from remarg.proof.indices import BadIndex
 from remarg.proof.units import JOINT, Coupled, Role
 
 _FILL = "Fill or drop the rows with a missing covariate, and give any outcome that it uses."
-# The effects are drawn several times for each draw of the parameters, to steady the limits. These
-# bound the terms evaluated, so that it costs less than compiling does, and the repeats.
+# The effects are drawn several times for each draw of the parameters, for less noisy limits.
+# These bound the terms evaluated, so that it costs less than compiling does, and the repeats.
 _SPARE_WORK, _MOST_REPEATS = 30_000_000, 20
 
 Params: TypeAlias = Mapping[str, np.ndarray]

@@ -167,7 +167,8 @@ def contrast(
     elif estimand.classes:
         cuts = range(estimand.shape[-1] - 1)
         index = pd.MultiIndex.from_product([index, cuts], names=["", "at most"])
-    return summary.table(index, f"Population average of {site}, with {100 * level:g}% intervals.")
+    note = f"Population average of {site}, with {100 * level:g}% intervals."
+    return summary.tabulate(index, note)
 
 
 def _numbers(design: Any) -> pd.DataFrame:
@@ -285,4 +286,4 @@ def average_coefficients(
 
     summary = known.summarise(prepare, level, draws, seed)
     note = f"Population-averaged {link} coefficients; {100 * level:g}% intervals."
-    return summary.table(names, note)
+    return summary.tabulate(names, note)

@@ -134,4 +134,4 @@ def predict(
     whom = "the population" if population else whom
     same_rows = data is None or (isinstance(data, dict) and all(map(np.isscalar, data.values())))
     index = _index(fitted, estimand, history is None and same_rows)
-    return summary.table(index, f"{site} for {whom}, with {100 * level:g}% intervals.")
+    return summary.tabulate(index, f"{site} for {whom}, with {100 * level:g}% intervals.")

@@ -50,7 +50,7 @@ class Summary(NamedTuple):
         limits = np.quantile(draws, [0.5 - level / 2, 0.5 + level / 2], axis=0, method="hazen")
         return cls(draws.mean(axis=0), draws.std(axis=0), *limits)
 
-    def table(self, index: pd.Index | list[str], note: str) -> NotedTable:
+    def tabulate(self, index: pd.Index | list[str], note: str) -> NotedTable:
         columns = {name: np.ravel(values) for name, values in self._asdict().items()}
         return NotedTable(columns, index=index).noted([note])
 
