@@ -2,34 +2,41 @@
 
 `jax.vmap` moves its axis to the front at the first gather. Kept last, it turns each element of a
 gather or a scatter into one whole vector, and those steps are much of a mixed model's work.
+`side_by_side` takes a function and arrays that have such an axis, whose entries are the *lanes*,
+and returns the function's results with that axis too.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Literal
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from remarg.ir import elementary, host, jaxprs, primitives
+from remarg.ir.types import AnyArray
 
+T = TypeVar("T")
 _VECTORISED = {"exp": elementary.exp, "logistic": elementary.logistic}
-_Value = tuple[Any, bool]  # an array, and whether it has lanes
 
 
-def _spread(value: _Value, shape: Sequence[int]) -> Any:
+class _Value(NamedTuple):
+    array: AnyArray
+    has_lanes: bool
+
+
+def _spread(value: _Value, shape: Sequence[int]) -> jax.Array:
     """Broadcast to a shape whose last axis is the lanes."""
-    array, laned = value
-    axes = (*range(jnp.ndim(array) - laned), *[len(shape) - 1] * laned)
-    return lax.broadcast_in_dim(array, shape, axes)
+    axes = (*range(jnp.ndim(value.array) - value.has_lanes), *[len(shape) - 1] * value.has_lanes)
+    return lax.broadcast_in_dim(value.array, shape, axes)
 
 
-def _step(eqn: Any, inputs: list[_Value], lanes: int) -> list[Any]:
+def _step(eqn: JaxprEqn, inputs: list[_Value], lanes: int) -> list[jax.Array]:
     """Apply an equation to inputs of which some have lanes."""
     name, params = primitives.name_of(eqn), eqn.params
     arrays, laned = map(list, zip(*inputs, strict=True))
-    shape, numbers = (*eqn.outvars[0].aval.shape, lanes), params.get("dimension_numbers")
+    shape = (*jaxprs.type_of(eqn.outvars[0]).shape, lanes)
     if name in _VECTORISED:
         return [_VECTORISED[name](*arrays)]
     if name in host.ELEMENTWISE or name in ("convert_element_type", "integer_pow"):
@@ -37,11 +44,12 @@ def _step(eqn: Any, inputs: list[_Value], lanes: int) -> list[Any]:
             if jnp.shape(array) != shape or not laned[i]:
                 arrays[i] = _spread(inputs[i], shape)
     elif name == "gather" and not laned[1]:
+        numbers = params["dimension_numbers"]
         numbers = numbers._replace(offset_dims=(*numbers.offset_dims, len(shape) - 1))
         sizes = (*params["slice_sizes"], lanes)
         params = params | {"dimension_numbers": numbers, "slice_sizes": sizes}
     elif name == "scatter-add" and not laned[1]:
-        updates = eqn.invars[2].aval.shape
+        numbers, updates = params["dimension_numbers"], jaxprs.type_of(eqn.invars[2]).shape
         arrays[::2] = _spread(inputs[0], shape), _spread(inputs[2], (*updates, lanes))
         window = (*numbers.update_window_dims, len(updates))
         params = params | {"dimension_numbers": numbers._replace(update_window_dims=window)}
@@ -56,34 +64,27 @@ def _step(eqn: Any, inputs: list[_Value], lanes: int) -> list[Any]:
     return jaxprs.bind(eqn.primitive, params, arrays)
 
 
-def _run(closed: Any, inputs: Sequence[_Value], lanes: int) -> list[_Value]:
-    jaxpr, constvars, constants = jaxprs.parts(closed)
-    names = {var: (value, False) for var, value in zip(constvars, constants, strict=True)}
-    names.update(zip(jaxpr.invars, inputs, strict=True))
-
-    def read(var: Any) -> _Value:
-        return (var.val, False) if isinstance(var, Literal) else names[var]
-
-    for eqn in jaxprs.live(jaxpr)[0]:
-        values = list(map(read, eqn.invars))
-        if not any(laned for _, laned in values):
-            arrays = jaxprs.bind(eqn.primitive, eqn.params, [array for array, _ in values])
-            results = [(array, False) for array in arrays]
+def _run(closed: ClosedJaxpr, inputs: list[_Value], lanes: int) -> list[_Value]:
+    def equation(eqn: JaxprEqn, values: list[_Value], used: list[int]) -> list[_Value]:
+        if not any(value.has_lanes for value in values):
+            arrays = jaxprs.bind(eqn.primitive, eqn.params, [value.array for value in values])
+            results = [_Value(array, False) for array in arrays]
         elif (body := jaxprs.inlined(eqn)) is not None:
             results = _run(body, values, lanes)
         else:
-            results = [(array, True) for array in _step(eqn, values, lanes)]
-        names.update(zip(eqn.outvars, results, strict=True))
-    return list(map(read, jaxpr.outvars))
+            results = [_Value(array, True) for array in _step(eqn, values, lanes)]
+        return [results[i] for i in used]
+
+    return jaxprs.interpret(closed, inputs, lambda array, _: _Value(array, False), equation)
 
 
-def side_by_side(function: Callable[..., Any], *arrays: Any) -> Any:
+def side_by_side(function: Callable[..., T], *arrays: AnyArray) -> T:
     """Map a function over the last axis. Custom derivatives are lost, so differentiate first."""
     lanes = arrays[0].shape[-1]
     if lanes == 1:
         return jax.tree.map(lambda a: a[..., None], function(*(a[..., 0] for a in arrays)))
-    kinds = [jax.ShapeDtypeStruct(a.shape[:-1], a.dtype) for a in arrays]
-    closed, results = jax.make_jaxpr(function, return_shape=True)(*kinds)
-    kinds, tree = jax.tree.flatten(results)
-    outputs = zip(_run(closed, [(a, True) for a in arrays], lanes), kinds, strict=True)
-    return jax.tree.unflatten(tree, [_spread(a, (*kind.shape, lanes)) for a, kind in outputs])
+    types = [jax.ShapeDtypeStruct(a.shape[:-1], a.dtype) for a in arrays]
+    closed, results = jax.make_jaxpr(function, return_shape=True)(*types)
+    types, tree = jax.tree.flatten(results)
+    outputs = zip(_run(closed, [_Value(a, True) for a in arrays], lanes), types, strict=True)
+    return jax.tree.unflatten(tree, [_spread(a, (*each.shape, lanes)) for a, each in outputs])

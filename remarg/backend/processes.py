@@ -1,4 +1,8 @@
-"""Work that is spread over threads, and sums over the processes of a distributed run."""
+"""Work that is spread over threads, and sums over the processes of a distributed run.
+
+`in_background` and `in_threads` take functions and run them on thread pools that are shared.
+`add_up` and `exchange` take one process's value, and must be called by every process together.
+"""
 
 import gc
 import os
@@ -8,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -22,14 +26,15 @@ def _pool(purpose: str) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix=f"remarg {purpose}")
 
 
-def in_background(function: Callable[..., T], *args: Any) -> Future[T]:
+def in_background(function: Callable[..., T], *args: object) -> Future[T]:
     """Start a compilation, which waits for nothing else."""
     return _pool("compiling").submit(function, *args)
 
 
-def in_threads(function: Callable[..., T], items: Iterable[Any]) -> list[T]:
+def in_threads(function: Callable[..., T], items: Iterable[object]) -> list[T]:
     """Map a function that spends its time in compiled code, which releases the GIL."""
     items = list(items)
+    # A worker that waited for its own pool could wait for ever.
     if len(items) < 2 or threading.current_thread().name.startswith("remarg"):
         return list(map(function, items))
     return list(_pool("running").map(function, items))
@@ -52,7 +57,7 @@ def add_up(values: np.ndarray) -> np.ndarray:
     return np.asarray(multihost_utils.process_allgather(values)).sum(axis=0)
 
 
-def exchange(value: Any) -> list[Any]:
+def exchange(value: T) -> list[T]:
     """Return every process's value, in the order of the processes."""
     data = np.frombuffer(pickle.dumps(value), np.uint8)
     sizes = multihost_utils.process_allgather(np.array(len(data)))

@@ -1,7 +1,8 @@
 """Sums over long runs of rows that share a unit.
 
 Each addition to a sum waits for the one before it. Dealt in turn among a few copies of the sums,
-the rows of a run go four times as fast. A gather's gradient is such a sum too.
+the rows of a run go four times as fast. A gather's gradient is such a sum too. Given each row's
+unit, `dealt` returns its place among the copies, and `deal_gather` rewrites a gather to use them.
 """
 
 from dataclasses import replace
@@ -12,11 +13,14 @@ from jax import Array, lax
 
 from remarg.ir.graph import Graph, Op
 
-_COPIES, _LONG, _MANY = 4, 32, 10_000
+_COPIES = 4  # additions that a core can have under way at once
+_LONG_RUN = 32  # rows for each unit; with fewer, adding up the copies would undo the gain
+_MANY_ROWS = 10_000  # on fewer, the sum takes too little time to matter
 
 
 def copies(rows: int, size: int) -> int:
-    return _COPIES if rows >= max(_LONG * size, _MANY) else 1
+    """Return among how many copies of `size` sums to deal this many rows."""
+    return _COPIES if rows >= max(_LONG_RUN * size, _MANY_ROWS) else 1
 
 
 def dealt(index: np.ndarray, size: int) -> np.ndarray:

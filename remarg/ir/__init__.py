@@ -1,1 +1,1 @@
-"""Traced programs: flattening, constant folding, hoisting and compiling."""
+"""Traced programs as graphs: building them, simplifying them and evaluating them in numpy."""

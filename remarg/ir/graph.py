@@ -1,17 +1,25 @@
-"""A flat program over numbered arrays, in which all that the data alone decide is known."""
+"""A traced program as a flat list of steps over numbered arrays.
+
+`Builder` fills a `Graph` from jaxprs. A step whose inputs are all known is evaluated as it is added
+(constant folding), so whatever the data alone decide is a numpy array that the proof can read. The
+methods answer questions about the flow of data: what made a variable, needs it or depends on it.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import prod
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import Primitive
+from numpy.typing import ArrayLike
 
 from remarg.ir import host, jaxprs
+from remarg.ir.types import AnyArray, ArrayType, Shape
 
-Var = int
-Shape = tuple[int, ...]
+Var = int  # the number of an array in its graph
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,12 +28,16 @@ class Op:
 
     Attributes
     ----------
+    name
+        The name under which the step's rules are looked up.
+    how
+        The primitive, or the function.
     rules
         Identifies the custom derivative rules inside the step.
     """
 
     name: str
-    how: Any
+    how: Primitive | Callable[..., jax.Array]
     params: dict[str, Any]
     inputs: tuple[Var, ...]
     outputs: tuple[Var, ...] = ()
@@ -37,19 +49,20 @@ class Op:
         stand_in = getattr(self.how, "__name__", "")
         return f"{self.name}/{stand_in}{jaxprs.describe(self.params)}{self.rules}"
 
-    def apply(self, values: Sequence[Any]) -> list[Any]:
+    def apply(self, values: Sequence[AnyArray]) -> list[jax.Array]:
         """Run the step in JAX."""
-        if hasattr(self.how, "bind"):
+        if isinstance(self.how, Primitive):
             return jaxprs.bind(self.how, self.params, values)
         return [self.how(*values)]
 
     def on_host(self, values: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Run the step on numpy arrays, even inside someone else's trace."""
-        results = host.evaluate(self.name, self.params, values)
-        if results is None:
-            with jax.core.eval_context():
-                results = list(map(host.from_jax, self.apply(values)))
-        return results
+        if (results := host.evaluate(self.name, self.params, values)) is not None:
+            return results
+        with jax.core.eval_context():
+            return [
+                host.conform(result, result.shape, result.dtype) for result in self.apply(values)
+            ]
 
 
 class Graph:
@@ -57,6 +70,8 @@ class Graph:
 
     Attributes
     ----------
+    producer
+        The step that made each variable, even if constant folding has removed it from `ops`.
     values
         The arrays that are known.
     foreign
@@ -64,22 +79,22 @@ class Graph:
     marks
         Named variables, at which the program can be cut and given other values.
     varying
-        What depends on the marks that change from node to node.
+        The variables that depend on the effects, and so change from node to node.
     indicators
         The codes behind each result of `one_hot`.
     """
 
     def __init__(self) -> None:
         self.shapes: list[Shape] = []
-        self.dtypes: list[Any] = []
+        self.dtypes: list[np.dtype] = []
         self.ops: list[Op] = []
         self.producer: dict[Var, Op] = {}
         self.values: dict[Var, np.ndarray] = {}
-        self.foreign: dict[Var, Any] = {}
+        self.foreign: dict[Var, AnyArray] = {}
         self.marks: dict[str, Var] = {}
         self.varying: set[Var] = set()
         self.indicators: dict[Var, Var] = {}
-        self._seen: dict[Any, tuple[Var, ...]] = {}
+        self._seen: dict[tuple[str, tuple[Var, ...]], tuple[Var, ...]] = {}
 
     def copy(self) -> "Graph":
         """Return a graph to which steps can be added without changing this one."""
@@ -98,19 +113,22 @@ class Graph:
         self.ops.append(op)
         self.producer.update(dict.fromkeys(op.outputs, op))
 
-    def variable(self, shape: Sequence[int], dtype: Any) -> Var:
+    def variable(self, shape: Sequence[int], dtype: np.dtype) -> Var:
         self.shapes.append(tuple(map(int, shape)))
         self.dtypes.append(dtype)
         return len(self.shapes) - 1
 
-    def constant(self, value: Any) -> Var:
+    def constant(self, value: ArrayLike) -> Var:
         value = np.asarray(value)
         var = self.variable(value.shape, value.dtype)
         self.values[var] = value
         return var
 
     def size(self, var: Var) -> int:
-        return int(np.prod(self.shapes[var], dtype=int))
+        return prod(self.shapes[var])
+
+    def type_of(self, var: Var) -> ArrayType:
+        return ArrayType(self.shapes[var], self.dtypes[var])
 
     def is_real(self, var: Var) -> bool:
         return jax.dtypes.issubdtype(self.dtypes[var], np.floating)
@@ -120,43 +138,45 @@ class Graph:
         op = self.producer.get(var)
         return op if op is not None and op.name in names else None
 
-    def made_through(self, var: Var, name: str, *earlier: str) -> bool:
-        """Tell whether a variable comes from a chain of steps with these names, the last first."""
-        op = self.made_by(var, name)
-        return op is not None and (not earlier or self.made_through(op.inputs[0], *earlier))
+    def origin(self, var: Var, *names: str) -> Var | None:
+        """Return x if a variable is f(g(...(x))) for the steps of these names, outermost first."""
+        if not names:
+            return var
+        op = self.made_by(var, names[0])
+        return None if op is None else self.origin(op.inputs[0], *names[1:])
 
-    def emit(
-        self, op: Op, kinds: Sequence[tuple[Sequence[int], Any]], *, fold: bool = True
-    ) -> tuple[Var, ...]:
-        """Add a step whose results have these shapes and dtypes."""
+    def emit(self, op: Op, types: Sequence[ArrayType]) -> tuple[Var, ...]:
+        """Add a step whose results have these types, unless the graph has it already."""
         key = (op.signature, op.inputs)
         if key in self._seen:
             return self._seen[key]
-        outputs = self._seen[key] = tuple(self.variable(*kind) for kind in kinds)
+        outputs = self._seen[key] = tuple(self.variable(*each) for each in types)
         op = replace(op, outputs=outputs)
         self.producer.update(dict.fromkeys(outputs, op))
-        plain = all(isinstance(dtype, np.dtype) for _, dtype in kinds)
-        if fold and plain and all(var in self.values for var in op.inputs):
+        # A mark may be given another value later, and numpy cannot hold random keys.
+        foldable = op.name != "mark" and all(isinstance(dtype, np.dtype) for _, dtype in types)
+        if foldable and all(var in self.values for var in op.inputs):
             results = op.on_host([self.values[var] for var in op.inputs])
-            for var, result, kind in zip(outputs, results, kinds, strict=True):
-                self.values[var] = host.conform(result, *kind)
+            for var, result in zip(outputs, results, strict=True):
+                self.values[var] = host.conform(result, *self.type_of(var))
         else:
             self.ops.append(op)
             if not self.varying.isdisjoint(op.inputs):
                 self.varying.update(outputs)
         return outputs
 
-    def elementwise(self, name: str, function: Callable[..., Any], *inputs: Var) -> Var:
+    def elementwise(self, name: str, function: Callable[..., jax.Array], *inputs: Var) -> Var:
         """Add a broadcasting function whose result has the dtype of its last input."""
         shape = np.broadcast_shapes(*(self.shapes[var] for var in inputs))
-        return self.emit(Op(name, function, {}, inputs), [(shape, self.dtypes[inputs[-1]])])[0]
+        dtype = self.dtypes[inputs[-1]]
+        return self.emit(Op(name, function, {}, inputs), [ArrayType(shape, dtype)])[0]
 
     def needed(self, outputs: Iterable[Var], inputs: Iterable[Var] = ()) -> list[Op]:
         """Return the steps that lead to the outputs, going no further back than the inputs."""
         return needed(self.ops, outputs, inputs)
 
     def history(self, outputs: Iterable[Var]) -> list[Op]:
-        """Return the steps that lead to the outputs, those that were folded included."""
+        """Return the steps that lead to the outputs, those that constant folding removed too."""
         return needed(list(dict.fromkeys(self.producer.values())), outputs)
 
     def known_zeros(self, var: Var) -> np.ndarray:

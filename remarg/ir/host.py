@@ -1,4 +1,8 @@
-"""JAX primitives evaluated in numpy, which compiles nothing and cannot be traced."""
+"""JAX primitives evaluated in numpy, which compiles nothing and cannot be traced.
+
+`evaluate` takes a primitive's name, its parameters and numpy arrays, and returns its results. Each
+function here follows the specification in the docstring of the `jax.lax` function of its name.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
@@ -8,28 +12,30 @@ import jax
 import numpy as np
 from jax import lax
 from jax.lax import GatherScatterMode
+from numpy.typing import NDArray
 from scipy import special
 
-Array = np.ndarray
+from remarg.ir.types import Params, Shape
 
 
-def compact(array: Array) -> Array:
+def compact(array: NDArray) -> NDArray:
     """Undo a broadcast: keep one entry along each axis whose entries share their memory."""
     return array[(*(slice(None) if step else slice(1) for step in array.strides), ...)]
 
 
-def _divide(x: Array, y: Array) -> Array:
+def _divide(x: NDArray, y: NDArray) -> NDArray:
+    """Divide. As in XLA, a quotient of integers is rounded towards zero."""
     return x / y if x.dtype.kind in "fc" else (x - np.fmod(x, y)) // y
 
 
-def _select(which: Array, *cases: Array) -> Array:
+def _select(which: NDArray, *cases: NDArray) -> NDArray:
     return np.where(which, cases[1], cases[0]) if len(cases) == 2 else np.choose(which, cases)
 
 
 _SAME_NAME = """abs acos acosh add asin asinh atan atan2 atanh cbrt ceil cos cosh exp exp2 expm1
     floor log log1p logaddexp nextafter pow sign sin sinh sqrt square tan tanh"""
 _IDENTITIES = "copy mark name stop_gradient"
-ELEMENTWISE: dict[str, Callable[..., Any]] = {
+ELEMENTWISE: dict[str, Callable[..., NDArray]] = {
     **{name: getattr(np, name) for name in _SAME_NAME.split()},
     **{name: getattr(special, name) for name in ("digamma", "erf", "erfc", "xlog1py", "xlogy")},
     **dict.fromkeys(_IDENTITIES.split(), np.asarray),
@@ -72,7 +78,7 @@ REDUCTIONS: dict[str, np.ufunc] = {
 }
 
 
-def _broadcast(x: Array, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> Array:
+def _broadcast(x: NDArray, *, shape: Shape, broadcast_dimensions: Shape, **_: object) -> NDArray:
     sizes = [1] * len(shape)
     for axis, size in zip(broadcast_dimensions, x.shape, strict=True):
         sizes[axis] = size
@@ -84,24 +90,26 @@ def _broadcast(x: Array, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> 
     return np.ndarray(shape, x.dtype, x, 0, strides)
 
 
-def _slice(x: Array, *, start_indices: Any, limit_indices: Any, strides: Any, **_: Any) -> Array:
-    return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
+def _slice(x: NDArray, **params: Any) -> NDArray:
+    strides = params["strides"] or [1] * x.ndim
+    return x[tuple(map(slice, params["start_indices"], params["limit_indices"], strides))]
 
 
-def _window(shape: Sequence[int], starts: Sequence[Any], sizes: Sequence[int]) -> tuple[slice, ...]:
-    first = [
-        min(max(int(at), 0), n - size) for n, at, size in zip(shape, starts, sizes, strict=True)
-    ]
+def _window(shape: Shape, starts: Sequence[NDArray], sizes: Shape) -> tuple[slice, ...]:
+    """Return the slices of a dynamic window, which is shifted if need be to lie inside."""
+    axes = zip(shape, starts, sizes, strict=True)
+    first = [min(max(int(at), 0), n - size) for n, at, size in axes]
     return tuple(slice(at, at + size) for at, size in zip(first, sizes, strict=True))
 
 
-def _dynamic_update(x: Array, update: Array, *starts: Array, **_: Any) -> Array:
+def _dynamic_update(x: NDArray, update: NDArray, *starts: NDArray, **_: object) -> NDArray:
     result = np.array(x)
     result[_window(x.shape, starts, update.shape)] = update
     return result
 
 
-def _pad(x: Array, filler: Array, *, padding_config: Any, **_: Any) -> Array:
+def _pad(x: NDArray, filler: NDArray, *, padding_config: Sequence[Shape], **_: object) -> NDArray:
+    """Pad between the entries and at the ends; a negative width crops instead."""
     inner, outer, shape = [], [], []
     for size, (low, high, gap) in zip(x.shape, padding_config, strict=True):
         span = max(size + (size - 1) * gap, 0)
@@ -113,19 +121,19 @@ def _pad(x: Array, filler: Array, *, padding_config: Any, **_: Any) -> Array:
     return result[tuple(outer)]
 
 
-def gather_limits(shape: Sequence[int], params: dict[str, Any]) -> Array:
+def gather_limits(shape: Sequence[int], params: Params) -> NDArray:
     """Return the largest valid value of each component of a gather's index."""
     axes = params["dimension_numbers"].start_index_map
     return np.array([shape[axis] - params["slice_sizes"][axis] for axis in axes], dtype=int)
 
 
-def along_batch(per_index: Array, params: dict[str, Any]) -> Array:
+def along_batch(per_index: NDArray, params: Params) -> NDArray:
     """Shape one value per index of a gather so that it broadcasts against the result."""
-    offsets = tuple(params["dimension_numbers"].offset_dims)
-    return np.expand_dims(per_index, offsets) if offsets else per_index
+    return np.expand_dims(per_index, tuple(params["dimension_numbers"].offset_dims))
 
 
-def _gather(x: Array, index: Array, **params: Any) -> Array:
+def _gather(x: NDArray, index: NDArray, **params: Any) -> NDArray:
+    """Read, along each axis, at an index's start plus the place in its batch or its window."""
     numbers, sizes = params["dimension_numbers"], params["slice_sizes"]
     simple = len(numbers.start_index_map) == 1 == x.ndim == len(numbers.collapsed_slice_dims)
     if simple and params["mode"] != GatherScatterMode.FILL_OR_DROP:
@@ -136,10 +144,10 @@ def _gather(x: Array, index: Array, **params: Any) -> Array:
     rank = index.ndim - 1 + len(kept)
     batch = [axis for axis in range(rank) if axis not in numbers.offset_dims]
 
-    def count(size: int, axis: int) -> Array:
+    def count(size: int, axis: int) -> NDArray:
         return np.arange(size).reshape([size if a == axis else 1 for a in range(rank)])
 
-    offsets: list[list[Array]] = [[] for _ in x.shape]
+    offsets: list[list[NDArray]] = [[] for _ in x.shape]
     for component, axis in enumerate(numbers.start_index_map):
         offsets[axis].append(along_batch(inside[..., component], params))
     batching = zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
@@ -154,24 +162,24 @@ def _gather(x: Array, index: Array, **params: Any) -> Array:
     return result
 
 
-def as_gather(rank: int, updates: Sequence[int], params: dict[str, Any]) -> dict[str, Any]:
+def as_gather(rank: int, updates: Sequence[int], params: Params) -> Params:
     """Return the parameters of the gather that reads where a scatter writes these updates."""
     numbers = params["dimension_numbers"]
     single = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
     windows = iter(numbers.update_window_dims)
     sizes = [1 if axis in single else updates[next(windows)] for axis in range(rank)]
-    return {
-        "dimension_numbers": lax.GatherDimensionNumbers(*map(tuple, numbers)),
-        "slice_sizes": sizes,
-    }
+    reading = lax.GatherDimensionNumbers(*map(tuple, numbers))
+    return {"dimension_numbers": reading, "slice_sizes": sizes}
 
 
-def scatter(how: np.ufunc | None, x: Array, index: Array, updates: Array, **params: Any) -> Array:
+def scatter(
+    how: np.ufunc | None, x: NDArray, index: NDArray, updates: NDArray, **params: Any
+) -> NDArray:
     """Combine updates into an array, or overwrite it, at the places that a gather would read."""
     reading = as_gather(x.ndim, updates.shape, params)
     positions = np.arange(x.size).reshape(x.shape)
     places = _gather(positions, index, **reading, mode=params["mode"], fill_value=x.size)
-    result = np.append(x, x.dtype.type(0))
+    result = np.append(x, x.dtype.type(0))  # a spare entry takes the updates that are dropped
     if how is None:
         result[places] = updates
     else:
@@ -179,6 +187,7 @@ def scatter(how: np.ufunc | None, x: Array, index: Array, updates: Array, **para
     return result[:-1].reshape(x.shape)
 
 
+# The primitives that only rearrange or repeat elements.
 MOVES: dict[str, Callable[..., Any]] = {
     "broadcast_in_dim": _broadcast,
     "concatenate": lambda *xs, dimension, **_: np.concatenate(xs, dimension),
@@ -200,8 +209,8 @@ MOVES: dict[str, Callable[..., Any]] = {
 }
 
 
-def _dot(x: Array, y: Array, *, dimension_numbers: Any, **_: Any) -> Array:
-    (x_summed, y_summed), (x_batch, y_batch) = dimension_numbers
+def _dot(x: NDArray, y: NDArray, **params: Any) -> NDArray:
+    (x_summed, y_summed), (x_batch, y_batch) = params["dimension_numbers"]
     left, right = list(range(x.ndim)), list(range(x.ndim, x.ndim + y.ndim))
     for i, j in zip([*x_summed, *x_batch], [*y_summed, *y_batch], strict=True):
         right[j] = i
@@ -209,12 +218,12 @@ def _dot(x: Array, y: Array, *, dimension_numbers: Any, **_: Any) -> Array:
     return np.einsum(x, left, y, right, [*x_batch, *free])
 
 
-def accumulate(how: np.ufunc, x: Array, *, axis: int, reverse: bool, **_: Any) -> Array:
+def accumulate(how: np.ufunc, x: NDArray, *, axis: int, reverse: bool, **_: object) -> NDArray:
     flip = (axis,) if reverse else ()
     return np.flip(how.accumulate(np.flip(x, flip), axis), flip)
 
 
-def _convert(x: Array, *, new_dtype: Any, **_: Any) -> Array:
+def _convert(x: NDArray, *, new_dtype: np.dtype, **_: object) -> NDArray:
     """Change type. As in XLA, a real that an integer cannot hold saturates, and NaN gives 0."""
     if x.dtype.kind == "f" and np.dtype(new_dtype).kind in "iu":
         limits = np.iinfo(new_dtype)
@@ -242,7 +251,7 @@ _OTHERS: dict[str, Callable[..., Any]] = {
 }
 
 
-def version(name: str, params: dict[str, Any]) -> Callable[..., Any] | None:
+def version(name: str, params: Params) -> Callable[..., Any] | None:
     """Return a primitive as a numpy function, or None if there is none."""
     if name in REDUCTIONS:
         return partial(REDUCTIONS[name].reduce, axis=tuple(params["axes"]))
@@ -250,7 +259,7 @@ def version(name: str, params: dict[str, Any]) -> Callable[..., Any] | None:
     return partial(function, **params) if function else ELEMENTWISE.get(name)
 
 
-def evaluate(name: str, params: dict[str, Any], values: Sequence[Array]) -> list[Array] | None:
+def evaluate(name: str, params: Params, values: Sequence[NDArray]) -> list[NDArray] | None:
     """Apply a primitive, or return None if numpy has no version of it.
 
     The results broadcast against the primitive's shapes, and may have other dtypes.
@@ -266,13 +275,11 @@ def evaluate(name: str, params: dict[str, Any], values: Sequence[Array]) -> list
     return [np.asarray(part) for part in (result if isinstance(result, list) else [result])]
 
 
-def from_jax(value: Any) -> Any:
-    """Return a JAX array in numpy, unless it holds random keys, which numpy cannot."""
-    return np.asarray(value) if isinstance(value.dtype, np.dtype) else value
+def conform(value: Any, shape: Shape, dtype: np.dtype) -> NDArray:
+    """Give a result its primitive's shape and dtype, without copying broadcast axes.
 
-
-def conform(value: Any, shape: Sequence[int], dtype: Any) -> Array:
-    """Give a result its primitive's shape and dtype, without copying broadcast axes."""
+    Random keys, which numpy cannot hold, are returned as they are.
+    """
     if not isinstance(dtype, np.dtype):
         return value
     value = np.asarray(value)

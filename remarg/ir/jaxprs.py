@@ -1,168 +1,211 @@
-"""What differs between JAX versions, and the identity of a nested jaxpr."""
+"""Reading jaxprs, with what differs between JAX versions kept in one place.
+
+A jaxpr is JAX's record of a traced function: a list of equations, each applying one primitive. The
+functions here take a jaxpr or an equation, and run it on values of any kind (`interpret`), find the
+jaxprs nested in it, or return text that identifies what it computes (`describe`).
+"""
 
 import hashlib
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 from uuid import uuid4
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var, jaxprs_in_params
 
+from remarg.ir.types import AnyArray, ArrayType, Params
+
+T = TypeVar("T")
 _CALLS = {"jit", "pjit", "closed_call", "core_call", "remat2", "checkpoint", "eval_jaxpr"}
 _DERIVATIVE_RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"}
+# A custom derivative that is defined in one of these places is always the same for one function.
+_LIBRARIES = ("/jax/_src/", "/jax/experimental/ode.py", "/numpyro/distributions/", "/remarg/ir/")
 _HIGHEST_DERIVATIVE = 3  # the gradient of Laplace's approximation differentiates a Hessian
 _STIRLING = 0.833333333333333e-01  # the first coefficient of the series in JAX's `betaln`
 
 
-def parts(jaxpr: Any) -> tuple[Any, list[Any], list[Any]]:
-    """Return the open jaxpr, the variables of its constants, and their values."""
-    values = list(getattr(jaxpr, "consts", ()))
-    opened = getattr(jaxpr, "jaxpr", jaxpr)
-    return opened, list(opened.constvars), values
+def opened(jaxpr: Jaxpr | ClosedJaxpr) -> Jaxpr:
+    """Return a jaxpr without the wrapper in which some JAX versions keep its constants."""
+    return jaxpr if isinstance(jaxpr, Jaxpr) else jaxpr.jaxpr
 
 
-def called(name: str, params: dict[str, Any]) -> Any | None:
+def type_of(var: Var | Literal) -> ArrayType:
+    aval: Any = var.aval  # JAX declares a base class, which has neither attribute
+    return ArrayType(aval.shape, aval.dtype)
+
+
+def placeholders(eqn: JaxprEqn) -> list[jax.ShapeDtypeStruct]:
+    """Return abstract inputs on which to trace an equation again."""
+    return [jax.ShapeDtypeStruct(*type_of(var)) for var in eqn.invars]
+
+
+def called(eqn: JaxprEqn) -> ClosedJaxpr | None:
     """Return the body of an equation that does nothing but call it."""
-    return params.get("jaxpr", params.get("call_jaxpr")) if name in _CALLS else None
+    body = eqn.params.get("jaxpr", eqn.params.get("call_jaxpr"))
+    return body if eqn.primitive.name in _CALLS else None
 
 
-def inlined(eqn: Any) -> Any | None:
+def inlined(eqn: JaxprEqn) -> ClosedJaxpr | None:
     """Return the body that can replace an equation once nothing more is differentiated."""
-    return called(eqn.primitive.name, eqn.params) or eqn.params.get("call_jaxpr")
+    return called(eqn) or eqn.params.get("call_jaxpr")
 
 
-def bind(primitive: Any, params: dict[str, Any], values: Sequence[Any]) -> list[Any]:
+def bind(primitive: Primitive, params: Params, values: Sequence[AnyArray]) -> list[jax.Array]:
     """Apply an equation's primitive to other values."""
     result = primitive.bind(*values, **primitive.get_bind_params(params))
     return list(result) if primitive.multiple_results else [result]
 
 
-def live(jaxpr: Any, wanted: Sequence[int] | None = None) -> tuple[list[Any], set[Any]]:
-    """Return the equations and the variables that some or all of the outputs use."""
-    outputs = jaxpr.outvars if wanted is None else [jaxpr.outvars[i] for i in wanted]
-    used, kept = {var for var in outputs if not isinstance(var, Literal)}, []
+def live(jaxpr: Jaxpr, outputs: Sequence[Var | Literal]) -> list[tuple[JaxprEqn, list[int]]]:
+    """Return the equations that the outputs need, each with the positions of its used results."""
+    needed, kept = {var for var in outputs if isinstance(var, Var)}, []
     for eqn in reversed(jaxpr.eqns):
-        if not used.isdisjoint(eqn.outvars):
-            kept.append(eqn)
-            used.update(var for var in eqn.invars if not isinstance(var, Literal))
-    return kept[::-1], used
+        if used := [i for i, var in enumerate(eqn.outvars) if var in needed]:
+            kept.append((eqn, used))
+            needed.update(var for var in eqn.invars if isinstance(var, Var))
+    return kept[::-1]
 
 
-def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
-    """Return how many of a scan's inputs are constants and how many are carried."""
+def interpret(
+    closed: ClosedJaxpr,
+    inputs: Sequence[T],
+    constant: Callable[[AnyArray, ArrayType], T],
+    equation: Callable[[JaxprEqn, list[T], list[int]], Sequence[T]],
+    wanted: Sequence[int] | None = None,
+) -> list[T]:
+    """Run a jaxpr on values of any kind, and return the outputs at the `wanted` positions, or all.
+
+    `constant` turns an array that the jaxpr holds into such a value. `equation` takes an equation,
+    its inputs and the positions of the results that are used, and returns those results.
+    """
+    jaxpr = opened(closed)
+    outputs = jaxpr.outvars if wanted is None else [jaxpr.outvars[i] for i in wanted]
+    held = dict(zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True))
+    values = dict(zip(jaxpr.invars, inputs, strict=True))
+
+    def read(var: Var | Literal) -> T:
+        if isinstance(var, Literal):
+            return constant(var.val, type_of(var))
+        if var not in values:
+            values[var] = constant(held[var], type_of(var))
+        return values[var]
+
+    for eqn, used in live(jaxpr, outputs):
+        results = equation(eqn, list(map(read, eqn.invars)), used)
+        values.update(zip([eqn.outvars[i] for i in used], results, strict=True))
+    return list(map(read, outputs))
+
+
+def scan_inputs(params: Params, inputs: list[T]) -> tuple[list[T], list[T], list[T]]:
+    """Split a scan's inputs into constants, the first carry, and the arrays that it runs along."""
     if "num_consts" in params:
-        return params["num_consts"], params["num_carry"]
-    constants, carried, _ = params["ft_in"].unpack()
-    return len(constants), len(carried)
+        fixed, carried = params["num_consts"], params["num_carry"]
+    else:
+        fixed, carried, _ = map(len, params["ft_in"].unpack())
+    return inputs[:fixed], inputs[fixed : fixed + carried], inputs[fixed + carried :]
 
 
-def library_function(params: dict[str, Any]) -> str | None:
+def while_inputs(params: Params, inputs: list[T]) -> tuple[list[T], list[T], list[T]]:
+    """Split a loop's inputs into the constants of its test and of its body, and the first carry."""
+    middle, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+    return inputs[:middle], inputs[middle:end], inputs[end:]
+
+
+def _source(params: Params) -> str:
+    """Return where a function with a custom derivative is defined."""
+    return (opened(params["call_jaxpr"]).debug_info.func_src_info or "").replace("\\", "/")
+
+
+def library_function(params: Params) -> str | None:
     """Return the name of the JAX function behind a custom derivative, if it is JAX's own."""
-    info = parts(params["call_jaxpr"])[0].debug_info
-    inside = "/jax/_src/" in (info.func_src_info or "").replace("\\", "/")
-    return info.func_name if inside else None
+    name = opened(params["call_jaxpr"]).debug_info.func_name
+    return name if "/jax/_src/" in _source(params) else None
 
 
-def is_one_hot(params: dict[str, Any]) -> bool:
+def is_one_hot(params: Params) -> bool:
     """Tell whether a call is `jax.nn.one_hot`."""
     return params.get("name") == "_one_hot"
 
 
-def wrong_numerators(equations: Sequence[Any]) -> set[Any]:
+def wrong_numerators(jaxpr: Jaxpr) -> set[Var]:
     """Return the quotients whose numerator should be 1, in the `betaln` of jax 0.10.
 
     Its series for log Γ(b) - log Γ(a + b) is in x = 1 / (1 + h), with h = a / b (DiDonato and
     Morris, 1992), but it computes h / (1 + h) twice. That leaves up to 1e-6 in each row of a
     negative binomial or beta-binomial outcome.
     """
-    literals = (v.val for eqn in equations for v in eqn.invars if isinstance(v, Literal))
+    literals = (v.val for eqn in jaxpr.eqns for v in eqn.invars if isinstance(v, Literal))
     if not any(np.ndim(value) == 0 and value == _STIRLING for value in literals):
         return set()
+    equations = [eqn for eqn, _ in live(jaxpr, jaxpr.outvars)]
     sums = {eqn.outvars[0]: eqn.invars for eqn in equations if eqn.primitive.name == "add"}
-    seen, found = set[Any](), set[Any]()
+    seen, found = set[Var](), set[Var]()
     for eqn in equations:
-        if eqn.primitive.name == "div" and not any(isinstance(v, Literal) for v in eqn.invars):
-            h, below = eqn.invars
-            if any(addend is h for addend in sums.get(below, ())):
+        match eqn.primitive.name, eqn.invars:
+            case "div", [Var() as h, Var() as below] if any(x is h for x in sums.get(below, ())):
                 found.update(eqn.outvars if h in seen else ())
                 seen.add(h)
     return found
 
 
-def nested(value: Any) -> list[Any]:
-    """Return the jaxprs among an equation's parameters."""
-    if isinstance(value, Jaxpr | ClosedJaxpr):
-        return [value]
-    if isinstance(value, dict):
-        value = list(value.values())
-    return [j for item in value for j in nested(item)] if isinstance(value, tuple | list) else []
+def equations_in(params: Params) -> Iterator[JaxprEqn]:
+    """Yield the equations of the jaxprs among an equation's parameters, at any depth."""
+    for jaxpr in jaxprs_in_params(params):
+        for eqn in jaxpr.eqns:
+            yield from with_nested(eqn)
 
 
-def equations_in(params: dict[str, Any]) -> Iterator[Any]:
-    """Yield the equations of the nested jaxprs, at any depth."""
-    for jaxpr in nested(params):
-        for eqn in parts(jaxpr)[0].eqns:
-            yield eqn
-            yield from equations_in(eqn.params)
+def with_nested(eqn: JaxprEqn) -> list[JaxprEqn]:
+    return [eqn, *equations_in(eqn.params)]
 
 
-def uses(params: dict[str, Any], names: set[str]) -> bool:
+def uses(params: Params, names: set[str]) -> bool:
     """Tell whether a nested jaxpr holds one of the named primitives, at any depth."""
     return any(eqn.primitive.name in names for eqn in equations_in(params))
 
 
-def _has_own_rule(eqn: Any) -> bool:
-    """Tell whether an equation has a derivative rule that is not JAX's or remarg's."""
-    if _DERIVATIVE_RULES.isdisjoint(eqn.params):
-        return False
-    source = (parts(eqn.params["call_jaxpr"])[0].debug_info.func_src_info or "").replace("\\", "/")
-    fixed = (
-        "/jax/_src/",
-        "/jax/experimental/ode.py",
-        "/numpyro/distributions/",
-        "/remarg/program/",
-    )
-    return not any(place in source for place in fixed)
+def _has_own_rule(eqn: JaxprEqn) -> bool:
+    """Tell whether an equation has a derivative rule that the user wrote."""
+    custom = not _DERIVATIVE_RULES.isdisjoint(eqn.params)
+    return custom and not any(place in _source(eqn.params) for place in _LIBRARIES)
 
 
-def describe_rules(eqn: Any, order: int = _HIGHEST_DERIVATIVE) -> str:
+def describe_rules(eqn: JaxprEqn, order: int = _HIGHEST_DERIVATIVE) -> str:
     """Return text that is equal for two equations only if their custom derivatives are.
 
     A rule is a Python function, so it is described by the program that it traces to.
     """
     texts = []
-    for inner in filter(_has_own_rule, [eqn, *equations_in(eqn.params)]) if order else ():
+    for inner in filter(_has_own_rule, with_nested(eqn)) if order else ():
         try:
             derivative = _traced_derivative(inner)
         except Exception:  # a rule that cannot be compared is unlike any other
             return uuid4().hex
         texts.append(describe(derivative))
-        texts += [describe_rules(step, order - 1) for step in parts(derivative)[0].eqns]
+        texts += [describe_rules(step, order - 1) for step in derivative.eqns]
     return "".join(texts)
 
 
-def _traced_derivative(eqn: Any) -> Any:
-    real = [
-        i for i, var in enumerate(eqn.invars) if jax.dtypes.issubdtype(var.aval.dtype, np.inexact)
-    ]
-    moved = [i for i in real if i >= eqn.params["num_consts"]]
+def _traced_derivative(eqn: JaxprEqn) -> ClosedJaxpr:
+    """Trace an equation's results and their pull-back to the real inputs that it differentiates."""
 
-    def derivative(*values: Any) -> Any:
-        def apply(some: dict[int, Any]) -> list[Any]:
-            results = bind(
-                eqn.primitive, eqn.params, [some.get(*pair) for pair in enumerate(values)]
-            )
-            return [a for a in results if jax.dtypes.issubdtype(a.dtype, np.inexact)]
+    def is_real(array: jax.Array) -> bool:
+        return jax.dtypes.issubdtype(array.dtype, np.inexact)
 
-        results, pull = jax.vjp(apply, {i: values[i] for i in moved})
-        return results, pull(results)
+    def derivative(*values: jax.Array) -> object:
+        def apply(some: dict[int, jax.Array]) -> list[jax.Array]:
+            inputs = [some.get(i, value) for i, value in enumerate(values)]
+            return list(filter(is_real, bind(eqn.primitive, eqn.params, inputs)))
 
-    kinds = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in eqn.invars]
-    return jax.make_jaxpr(derivative)(*kinds)
+        own = range(eqn.params["num_consts"], len(values))
+        results, pull_back = jax.vjp(apply, {i: values[i] for i in own if is_real(values[i])})
+        return results, pull_back(results)
+
+    return jax.make_jaxpr(derivative)(*placeholders(eqn))
 
 
-def describe(value: Any) -> str:
+def describe(value: object) -> str:
     """Return text that is equal for two equation parameters only if they compute alike."""
     if isinstance(value, Jaxpr | ClosedJaxpr):
         return _describe_jaxpr(value)
@@ -180,16 +223,16 @@ def describe(value: Any) -> str:
     return repr(value)
 
 
-def _describe_jaxpr(closed: Any) -> str:
-    jaxpr, constvars, values = parts(closed)
-    numbers: dict[Any, int] = {}
+def _describe_jaxpr(closed: Jaxpr | ClosedJaxpr) -> str:
+    """Hash a jaxpr, with its variables numbered in the order of their first appearance."""
+    jaxpr, numbers = opened(closed), dict[Var, int]()
 
-    def name(var: Any) -> str:
+    def name(var: Var | Literal) -> str:
         if isinstance(var, Literal):
             return describe(var.val)
         return f"{numbers.setdefault(var, len(numbers))}:{var.aval}"
 
-    lines = [describe(values), *map(name, [*constvars, *jaxpr.invars])]
+    lines = [describe(getattr(closed, "consts", ())), *map(name, [*jaxpr.constvars, *jaxpr.invars])]
     for eqn in jaxpr.eqns:
         lines += [eqn.primitive.name, describe(eqn.params), *map(name, eqn.invars + eqn.outvars)]
     return hashlib.sha256("|".join([*lines, *map(name, jaxpr.outvars)]).encode()).hexdigest()

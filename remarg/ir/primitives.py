@@ -1,13 +1,15 @@
 """Which parameters of each JAX primitive remarg's own rules take into account.
 
-The proof, the rewrites and the numpy interpreter all look a step up by its name. A step with any
-other parameter gets a name that none of them knows, so each takes its safe default: JAX runs the
-step, and its results may depend on all of its inputs. The table covers jax 0.10 to 0.12.
+`name_of` takes an equation and returns the name by which the proof, the rewrites and the numpy
+interpreter look it up. An equation with a parameter that is not listed here gets a name that none
+of them knows, so each takes its safe default: JAX runs the step, and its results may depend on all
+of its inputs. The table covers jax 0.10 to 0.12.
 """
 
-from typing import Any
-
+from jax.extend.core import JaxprEqn
 from jax.lax import GatherScatterMode
+
+from remarg.ir.jaxprs import type_of
 
 TRANSPOSING_BROADCAST = "broadcast_in_dim in this form"
 _SCATTER = "dimension_numbers mode update_consts"
@@ -59,30 +61,28 @@ _READ = {
 }
 # These say how or where a result is computed, and not what it is.
 _HINTS = """accuracy algorithm implementation indices_are_sorted out_sharding precision sharding
-    unique_indices unroll use_magma weak_type"""
-_KNOWN = {name: frozenset(f"{keys} {_HINTS}".split()) for name, keys in _READ.items()}
-_OF_ANY = frozenset(_HINTS.split())
+    unique_indices unroll use_magma weak_type""".split()  # noqa: SIM905
 
 
-def _has_unread_form(eqn: Any) -> bool:
+def _has_unread_form(eqn: JaxprEqn) -> bool:
     """Tell whether a known parameter has a value for which the rules were not written."""
     name, params = eqn.primitive.name, eqn.params
     if name == "broadcast_in_dim":  # one that also transposes
         return list(params["broadcast_dimensions"]) != sorted(params["broadcast_dimensions"])
     if name == "bitcast_convert_type":  # one to another width, which adds or drops an axis
-        return eqn.invars[0].aval.shape != eqn.outvars[0].aval.shape
+        return type_of(eqn.invars[0]).shape != type_of(eqn.outvars[0]).shape
     if name in ("dot_general", "mul"):  # one that accumulates in another type
-        return any(var.aval.dtype != eqn.outvars[0].aval.dtype for var in eqn.invars)
+        return any(type_of(var).dtype != type_of(eqn.outvars[0]).dtype for var in eqn.invars)
     return params.get("mode") == GatherScatterMode.ONE_HOT
 
 
-def name_of(eqn: Any) -> str:
+def name_of(eqn: JaxprEqn) -> str:
     """Return the name under which an equation's rules are looked up."""
     name = eqn.primitive.name
     if "call_jaxpr" in eqn.params:  # the rules follow its body
         return name
     given = {key for key, value in eqn.params.items() if value is not None}
-    unread = sorted(given - _KNOWN.get(name, _OF_ANY))
+    unread = sorted(given.difference(_READ.get(name, "").split(), _HINTS))
     if name == "scatter" and unread == ["update_jaxpr"]:
         return "scatter-apply"  # x.at[i].apply(f)
     if unread:

@@ -1,6 +1,11 @@
-"""Immutable records that pass through JAX transformations."""
+"""Immutable records that pass through JAX transformations.
+
+`record` turns a class into one. `is_traced` and `form` take any pytree, and tell whether its values
+can be read and which compiled code it needs.
+"""
 
 import dataclasses
+from collections.abc import Hashable
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
@@ -19,12 +24,12 @@ def record(cls: type[T]) -> type[T]:
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
 
 
-def is_traced(tree: Any) -> bool:
+def is_traced(tree: object) -> bool:
     """Tell whether any leaf is a tracer, whose value cannot be read."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def form(tree: Any) -> Any:
+def form(tree: object) -> Hashable:
     """Return a key that is equal for pytrees on which a function compiles to the same code."""
     leaves, structure = jax.tree.flatten(tree)
     return structure, tuple(getattr(leaf, "shape", ()) for leaf in leaves)

@@ -1,8 +1,10 @@
-"""Local rewrites that leave a program's value as it is and make it cheaper or safer."""
+"""Local rewrites that leave a program's value as it is and make it cheaper or safer.
+
+`Builder` shows each step to a `Rewriter`, which returns a variable to use instead, or None.
+"""
 
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +13,13 @@ from jax.scipy import special
 
 from remarg.ir import elementary, host, jaxprs
 from remarg.ir.graph import Graph, Op, Var
+from remarg.ir.types import ArrayType
 
-Inline = Callable[..., Var]
-_SHORT = 4  # sums over so few entries are written out, which lets XLA fuse them
-_MANY = 1000  # elements; on fewer, short rows cost nothing to speak of
+_SHORT_ROW = 4  # sums over so few entries are written out, which lets XLA fuse them
+_MANY_ELEMENTS = 1000  # on fewer, a sum along short rows costs too little to be worth rewriting
 
-_LIBRARY: dict[str, Callable[..., Any]] = {
+# JAX's elementwise functions that have a custom derivative, and what to call in their place.
+_LIBRARY: dict[str, Callable[..., jax.Array]] = {
     "logaddexp": elementary.logaddexp,
     "_logaddexp": elementary.logaddexp,
     "log_ndtr": special.log_ndtr,
@@ -29,30 +32,31 @@ _ONE_SIDED = {"max": elementary.maximum_from_right, "min": elementary.minimum_fr
 _LOGARITHMS = {"log": elementary.log, "log1p": elementary.log1p}
 
 
+@dataclass(frozen=True)
 class Rewriter:
     """Offers a replacement for each step as it is added to a graph.
 
-    Parameters
+    Attributes
     ----------
     inline
         Traces a function of variables into the graph.
     sparse
-        Whether to cut the dependencies that known zeros in a product make idle.
+        Whether to rewrite products so that 0 * x, for a known 0, does not depend on x.
     """
 
-    def __init__(self, graph: Graph, inline: Inline, sparse: bool) -> None:
-        self.graph, self.inline, self.sparse = graph, inline, sparse
+    graph: Graph
+    inline: Callable[..., Var]
+    sparse: bool
 
-    def __call__(self, op: Op, shape: tuple[int, ...], dtype: Any) -> Var | None:
-        graph = self.graph
+    def __call__(self, op: Op, wanted: ArrayType) -> Var | None:
+        """Return a variable that equals a step's result and has its type, if one is better."""
         if op.name == "custom_jvp_call":
-            result = self._library_call(op, dtype)
-        elif all(var in graph.values for var in op.inputs):
+            result = self._library_call(op, wanted.dtype)
+        elif all(var in self.graph.values for var in op.inputs):
             return None
         else:
             result = self._simplify(op)
-        fits = result is not None and (graph.shapes[result], graph.dtypes[result]) == (shape, dtype)
-        return result if fits else None
+        return result if result is not None and self.graph.type_of(result) == wanted else None
 
     def _is(self, var: Var, number: float) -> bool:
         value = self.graph.values.get(var)
@@ -61,7 +65,7 @@ class Rewriter:
     def _simplify(self, op: Op) -> Var | None:
         graph, name, first, last = self.graph, op.name, op.inputs[0], op.inputs[-1]
         if name in ("convert_element_type", "broadcast_in_dim", "copy", "reshard"):
-            return first
+            return first  # the caller keeps this only if the step changes no type
         if name == "select_n" and first in graph.values:
             which = host.compact(graph.values[first])
             uniform = which.size and (which == which.flat[0]).all()
@@ -79,12 +83,11 @@ class Rewriter:
         if name in _ONE_SIDED and (first in graph.values or last in graph.values):
             x, bound = (last, first) if first in graph.values else (first, last)
             return graph.elementwise(name, _ONE_SIDED[name], x, bound)
-        if name == "log" and (exp := graph.made_by(first, "exp")):
-            return exp.inputs[0]
-        if name == "log1p" and graph.made_through(first, "exp", "neg", "abs"):
-            return graph.elementwise(
-                "log1p_exp", elementary.log1p_exp, *graph.producer[first].inputs
-            )
+        if name == "log" and (exponent := graph.origin(first, "exp")) is not None:
+            return exponent
+        if name == "log1p" and graph.origin(first, "exp", "neg", "abs") is not None:
+            (negative,) = graph.producer[first].inputs
+            return graph.elementwise("log1p_exp", elementary.log1p_exp, negative)
         if name in _LOGARITHMS and first in graph.varying:
             return graph.elementwise(name, _LOGARITHMS[name], first)
         if name == "reduce_sum" and first in graph.varying:
@@ -93,22 +96,21 @@ class Rewriter:
             return self._contract(op)
         return None
 
-    def _library_call(self, op: Op, dtype: Any) -> Var | None:
+    def _library_call(self, op: Op, dtype: np.dtype) -> Var | None:
         """Lift one of JAX's elementwise functions out of its fixed-shape wrapper."""
-        graph, name = self.graph, jaxprs.library_function(op.params)
-        if name not in _LIBRARY or op.params["num_consts"] or graph.dtypes[op.inputs[-1]] != dtype:
+        graph, name, inputs = self.graph, jaxprs.library_function(op.params), op.inputs
+        if name not in _LIBRARY or op.params["num_consts"] or graph.dtypes[inputs[-1]] != dtype:
             return None
-        x, y = op.inputs[0], op.inputs[-1]
-        if name == "xlogy" and (excess := self._less_one(y)) is not None:
-            name, y, op = "xlog1py", excess, replace(op, inputs=(x, excess))
-        if name in ("xlogy", "xlog1py") and x in graph.values and y not in graph.values:
-            if name == "xlogy":
-                return self._xlogy(x, y)
-            return graph.elementwise(name, elementary.xlog1py, x, y)
-        return graph.elementwise(name.lstrip("_"), _LIBRARY[name], *op.inputs)
+        if name == "xlogy" and (excess := self._less_one(inputs[1])) is not None:
+            name, inputs = "xlog1py", (inputs[0], excess)
+        x_alone_known = inputs[0] in graph.values and inputs[-1] not in graph.values
+        if name == "xlogy" and x_alone_known:
+            return self._xlogy(*inputs)
+        function = elementary.xlog1py if name == "xlog1py" and x_alone_known else _LIBRARY[name]
+        return graph.elementwise(name.lstrip("_"), function, *inputs)
 
     def _less_one(self, var: Var) -> Var | None:
-        """Return x if a variable is 1 + x, which keeps none of a small x's digits for a log."""
+        """Return x if a variable is 1 + x, so that log1p can keep the digits of a small x."""
         if op := self.graph.made_by(var, "add"):
             for one, x in (op.inputs, op.inputs[::-1]):
                 if self._is(one, 1) and self.graph.shapes[x] == self.graph.shapes[var]:
@@ -118,8 +120,8 @@ class Rewriter:
     def _xlogy(self, x: Var, y: Var) -> Var:
         """Take the log of an exponential, or of a multiple of one, without forming it."""
         graph = self.graph
-        if exp := graph.made_by(y, "exp"):
-            return graph.elementwise("mul", elementary.product_or_zero, x, exp.inputs[0])
+        if (exponent := graph.origin(y, "exp")) is not None:
+            return graph.elementwise("mul", elementary.product_or_zero, x, exponent)
         product = graph.made_by(y, "mul")
         if product and any(graph.made_by(var, "exp") for var in product.inputs):
             return self.inline(jnp.add, *(self._xlogy(x, var) for var in product.inputs))
@@ -128,21 +130,22 @@ class Rewriter:
     def _short_sum(self, var: Var, axes: tuple[int, ...]) -> Var | None:
         """Write out a sum along short rows, as in (z * b[index]).sum(-1)."""
         shape = self.graph.shapes[var]
-        if tuple(axes) != (len(shape) - 1,) or not 0 < shape[-1] <= _SHORT:
-            return None
-        if self.graph.size(var) < _MANY:
+        short = tuple(axes) == (len(shape) - 1,) and 0 < shape[-1] <= _SHORT_ROW
+        if not short or self.graph.size(var) < _MANY_ELEMENTS:
             return None
         return self.inline(lambda x: sum(x[..., k] for k in range(shape[-1])), var)
 
     def _sparse_product(self, left: Var, right: Var) -> Var | None:
+        """Mask the unknown factor of a product wherever the known one is 0."""
         graph = self.graph
-        factor, x = (left, right) if left in graph.values else (right, left)
-        if not self.sparse or factor not in graph.values or graph.values[factor].all():
+        known, x = (left, right) if left in graph.values else (right, left)
+        if not self.sparse or known not in graph.values or graph.values[known].all():
             return None
-        masked = self.inline(lambda factor, x: jnp.where(factor == 0, 0.0, x), factor, x)
-        return graph.elementwise("mul", jnp.multiply, factor, masked)
+        masked = self.inline(lambda known, x: jnp.where(known == 0, 0.0, x), known, x)
+        return graph.elementwise("mul", jnp.multiply, known, masked)
 
     def _contract(self, op: Op) -> Var | None:
+        """Rewrite a matrix product as a sum of elementwise products, whose terms can be split."""
         graph = self.graph
         summed, batch = op.params["dimension_numbers"]
         if len(summed[0]) != 1:
@@ -160,6 +163,7 @@ class Rewriter:
         matrix = np.moveaxis(self.graph.values[op.inputs[side]], summed[side][0], -1)
         flat = matrix.reshape(-1, matrix.shape[-1])
         rows, columns = np.nonzero(flat)
+        # Each row's nonzero entries are packed to the left, and the rest is padded with zeros.
         place = np.arange(len(rows)) - np.searchsorted(rows, rows)
         width = int(place.max(initial=0)) + 1
         if width == flat.shape[1]:
@@ -169,7 +173,7 @@ class Rewriter:
         index[rows, place], entries[rows, place] = columns, flat[rows, columns]
         shape = (*matrix.shape[:-1], width)
 
-        def gathered(x: Any) -> Any:
+        def gathered(x: jax.Array) -> jax.Array:
             x = jnp.moveaxis(x, summed[1 - side][0], -1)
             result = jnp.sum(x[..., index.reshape(shape)] * entries.reshape(shape), axis=-1)
             others = range(x.ndim - 1)

@@ -1,7 +1,7 @@
-"""Names for the kinds of array that pass between the layers."""
+"""Names for the types that pass between the folders. Nothing here computes."""
 
 from collections.abc import Mapping
-from typing import TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -12,3 +12,14 @@ AnyArray: TypeAlias = jax.Array | np.ndarray
 Scalar: TypeAlias = jax.Array | np.ndarray | float
 # Arrays by site, such as the parameters on their constrained scale.
 Values: TypeAlias = Mapping[str, AnyArray]
+# The lengths of an array's axes.
+Shape: TypeAlias = tuple[int, ...]
+# The parameters of a JAX primitive, such as the axes of a sum.
+Params: TypeAlias = dict[str, Any]
+
+
+class ArrayType(NamedTuple):
+    """A shape and a dtype. The dtype of random keys is JAX's own, and fails `isinstance`."""
+
+    shape: Shape
+    dtype: np.dtype

@@ -1,4 +1,7 @@
-"""Undo a final sum, such as that of ``factor(terms.sum())``, to recover its terms."""
+"""Undo a final sum, such as that of ``factor(terms.sum())``, to recover its terms.
+
+`split` takes a variable, and returns arrays whose elements add up to the same total as its own.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,11 +11,12 @@ import jax.numpy as jnp
 from remarg.ir.graph import Graph, Var
 
 _KEEP_THE_SUM = ("reduce_sum", "reshape", "squeeze", "transpose", "broadcast_in_dim")
+_SCALINGS: dict[str, Callable] = {"mul": jnp.multiply, "div": jnp.divide}
 
 
 @dataclass(frozen=True)
 class Addend:
-    """An array whose elements, after some scalar steps, add up to part of a sum."""
+    """An array whose elements, once scaled by each primitive and scalar in `steps`, join a sum."""
 
     var: Var
     steps: tuple[tuple[str, Var], ...] = ()
@@ -21,9 +25,7 @@ class Addend:
         """Add the scaled array to the graph."""
         var = self.var
         for name, scalar in self.steps:
-            var = graph.elementwise(
-                name, jnp.multiply if name == "mul" else jnp.divide, var, scalar
-            )
+            var = graph.elementwise(name, _SCALINGS[name], var, scalar)
         return var
 
 
@@ -43,6 +45,7 @@ def split(graph: Graph, var: Var, is_single: Callable[[Var], bool]) -> list[Adde
         return [Addend(a.var, a.steps + steps) for a in split(graph, inner, is_single)]
 
     def repeats(inner: Var) -> tuple[tuple[str, Var], ...]:
+        """Return the step that counts an operand as often as a broadcast repeats it."""
         times = graph.size(var) / graph.size(inner)
         return () if times <= 1 else (("mul", graph.constant(times)),)
 
@@ -56,7 +59,7 @@ def split(graph: Graph, var: Var, is_single: Callable[[Var], bool]) -> list[Adde
         sign = () if op.name == "add" else (("mul", graph.constant(-1.0)),)
         left = [] if op.name == "neg" else scaled(first, *repeats(first))
         return left + scaled(last, *repeats(last), *sign)
-    if op.name in ("mul", "div"):
+    if op.name in _SCALINGS:
         for scalar, inner in [(last, first), (first, last)][: 2 if op.name == "mul" else 1]:
             if scalar not in graph.varying and graph.shapes[scalar] == ():
                 return scaled(inner, (op.name, scalar))

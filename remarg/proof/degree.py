@@ -1,19 +1,21 @@
-"""The degree of a program's outputs as polynomials in some of its inputs."""
+"""The degree of a program's outputs as polynomials in some of its inputs.
+
+`degrees` takes a graph and some variables, and returns an upper bound for every other. A log
+density of degree 2 in the effects is Gaussian, so its integral needs no quadrature.
+"""
 
 from collections.abc import Iterable, Sequence
 from math import inf
-from typing import Any
 
 import numpy as np
+from jax.extend.core import ClosedJaxpr
 
 from remarg.ir import host, jaxprs
 from remarg.ir.build import body_of
 from remarg.ir.graph import Graph, Op, Var
 from remarg.proof import propagation
 
-_LINEAR = (propagation.MOVES - {"gather", "dynamic_slice", "dynamic_update_slice"}) | frozenset(
-    {"add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "mark", "name", "copy"}
-)
+_SUMS = {"add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "mark", "name", "copy"}
 # Linear in the inputs at these positions, and no polynomial in the others.
 _LINEAR_IN = {
     "div": slice(0, 1),
@@ -42,7 +44,7 @@ def _run(graph: Graph, found: dict[Var, float]) -> dict[Var, float]:
     return found
 
 
-def _call(jaxpr: Any, inputs: Sequence[float]) -> list[float]:
+def _call(jaxpr: ClosedJaxpr, inputs: Sequence[float]) -> list[float]:
     graph, variables, outputs = body_of(jaxpr)
     found = _run(graph, dict(zip(variables, inputs, strict=True)))
     return [found.get(var, 0.0) for var in outputs]
@@ -54,25 +56,27 @@ def _step(graph: Graph, op: Op, inputs: list[float]) -> list[float]:
     if op.name == "cond" and not inputs[0]:
         return list(np.max([_call(branch, inputs[1:]) for branch in op.params["branches"]], axis=0))
     if op.name == "scan":
-        fixed, carried = jaxprs.scan_counts(op.params)
-        state = slice(fixed, fixed + carried)
+        constants, carry, xs = jaxprs.scan_inputs(op.params, inputs)
         while True:
-            results = _call(op.params["jaxpr"], inputs)
-            carry = [d if d <= 2 else inf for d in map(max, inputs[state], results)]
-            if carry == inputs[state]:
-                return carry + results[carried:]
-            inputs[state] = carry
+            results = _call(op.params["jaxpr"], constants + carry + xs)
+            # No caller asks about a degree above 2, and giving up there ends the loop.
+            after = [d if d <= 2 else inf for d in map(max, carry, results)]
+            if after == carry:
+                return carry + results[len(carry) :]
+            carry = after
     return [_straight(graph, op, inputs)] * len(op.outputs)
 
 
 def _straight(graph: Graph, op: Op, inputs: list[float]) -> float:
+    """Return the degree of a step that holds no other program, from those of its inputs."""
     name = op.name
-    if name in _LINEAR or (name == "convert_element_type" and op.params["new_dtype"] == np.float64):
-        return max(inputs)
     if name in _LINEAR_IN:
         others = list(inputs)
         del others[_LINEAR_IN[name]]
         return inf if any(others) else max(inputs)
+    to_real = name == "convert_element_type" and op.params["new_dtype"] == np.float64
+    if name in _SUMS or name in propagation.MOVES or to_real:
+        return max(inputs)
     if name in ("mul", "dot_general"):
         return sum(inputs)
     known = [host.compact(graph.values[var]) for var in op.inputs if var in graph.values]

@@ -1,7 +1,10 @@
-"""Gaps in the data: refused where they count, and made harmless where they are masked."""
+"""Gaps in the data: refused where they count, and made harmless where they are masked.
+
+`repair` takes a graph with its log densities. It follows each NaN and infinity in the data, and
+raises `Gap` or overwrites the value in the graph.
+"""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +17,7 @@ from remarg.proof.walk import Labels, Walk
 class Gap(StructureError):
     """A NaN in the data reaches a row that counts."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type, tuple[str, str]]:
         return Gap, (self.site, self.where)
 
     def __init__(self, site: str, where: str) -> None:
@@ -33,6 +36,11 @@ def position(flat: int, shape: tuple[int, ...]) -> str:
     return f"element {tuple(map(int, np.unravel_index(flat, shape)))}"
 
 
+def first_of(mask: np.ndarray) -> str:
+    """Name the first nonzero element of an array in a message."""
+    return position(int(np.flatnonzero(mask)[0]), mask.shape)
+
+
 def repair(
     graph: Graph, terms: Sequence[tuple[str, Var]], others: Mapping[str, Var]
 ) -> dict[str, np.ndarray]:
@@ -46,19 +54,19 @@ def repair(
     for var in {var for op in graph.needed(outputs) for var in op.inputs}.union(outputs):
         value = graph.values.get(var)
         if value is not None and graph.is_real(var) and host.compact(value).size > 1:
-            for kind, bad in (("nan", np.isnan(value)), ("inf", np.isinf(value))):
-                if bad.any():
-                    seeds.setdefault(var, {})[kind, var] = bad.astype(np.int32)
+            for test in (np.isnan, np.isinf):  # one channel for each array and kind of fault
+                if (bad := test(value)).any():
+                    seeds.setdefault(var, {})[test, var] = bad.astype(np.int32)
     if not seeds:
         return {}
     walk = Walk(graph, seeds, [*outputs, *others.values()])
-    live = set()
+    nans, live = {(np.isnan, var) for var in seeds}, set()
     for site, var in terms:
         for key, labels in walk.labels(var).items():
             if labels.any():
-                if key in {("nan", source) for source in seeds}:
-                    raise Gap(site, position(int(np.flatnonzero(labels)[0]), labels.shape))
-                live.add(key)
+                if key in nans:
+                    raise Gap(site, first_of(labels))
+                live.add(key)  # an infinity that counts, such as an open bound, is left as it is
     for var, found in seeds.items():
         for key in found.keys() - live:
             value = graph.values[var]

@@ -1,21 +1,24 @@
-"""A proof that each element of an array sees the effects through one linear predictor."""
+"""A proof that each element of an array sees the effects through one linear predictor.
+
+`predictor` takes a graph, the effects' variables and an output, and returns the variable that holds
+that predictor. A mean over several Gaussian effects is then an integral in one dimension.
+"""
 
 from collections.abc import Collection
 
 import numpy as np
 
 from remarg.ir.graph import Graph, Var
+from remarg.proof import spans
 from remarg.proof.degree import degrees
-from remarg.proof.walk import Labels, Walk
+from remarg.proof.walk import Walk
 
 
 def _takes_one_each(graph: Graph, var: Var, output: Var) -> bool:
-    """Tell whether the first and the last element of `var` behind each output are the same."""
-    size = graph.size(var)
-    rising = np.arange(1, size + 1, dtype=np.int32).reshape(graph.shapes[var])
-    seeds: Labels = {"last": rising, "first": np.asarray(size + 1 - rising)}
-    labels = Walk(graph, {var: seeds}, [output]).labels(output)
-    return bool(np.all(labels["last"] + labels["first"] <= size + 1))
+    """Tell whether each element of the output depends on at most one element of `var`."""
+    positions = np.arange(graph.size(var), dtype=np.int32).reshape(graph.shapes[var])
+    walk = Walk(graph, {var: spans.encode(positions)}, [output])
+    return not spans.decode(walk.labels(output)).mixed.any()
 
 
 def predictor(graph: Graph, sources: Collection[Var], output: Var) -> Var | None:
@@ -23,10 +26,11 @@ def predictor(graph: Graph, sources: Collection[Var], output: Var) -> Var | None
 
     Each element of the output must depend on at most one of its elements.
     """
-    degree, moving, live = degrees(graph, sources), graph.reached(sources), {output}
+    degree, varying, live = degrees(graph, sources), graph.reached(sources), {output}
+    # Going back from the output, `live` holds the variables through which the sources reach it.
     for op in reversed(graph.needed([output], sources)) if degree.get(output, 0) > 1 else ():
         if not live.isdisjoint(op.outputs):
-            live = (live - set(op.outputs)) | (moving & set(op.inputs))
+            live = (live - set(op.outputs)) | (varying & set(op.inputs))
             var = min(live)
             if len(live) == 1 == degree.get(var) and _takes_one_each(graph, var, output):
                 return var

@@ -1,15 +1,24 @@
-"""Find the axes along which each effect site falls into units that no term joins."""
+"""Find the axes along which each effect site falls into units that no term joins.
 
-from collections.abc import Callable, Mapping, Sequence
+`Proof` takes a graph, what each effect's declaration claims, and the sums of log densities. It
+returns each site's `Units` and each `Term` with the unit behind each of its elements, or raises an
+error that names a term that depends on two units.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum, auto
+from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
 from remarg.errors import StructureError
-from remarg.ir.graph import Graph, Shape, Var
-from remarg.proof import addends
-from remarg.proof.gaps import position
+from remarg.ir.graph import Graph, Var
+from remarg.ir.types import Shape
+from remarg.proof import spans
+from remarg.proof.addends import Addend, split
+from remarg.proof.gaps import first_of
 from remarg.proof.walk import Labels, Walk
 
 
@@ -27,8 +36,8 @@ class Role(StrEnum):
 
 JOINT = (Role.PRIOR, Role.DATA)  # the terms of the joint density of the data and the effects
 OUTCOME_ROLES = (Role.DATA, Role.TARGET)  # the other roles describe the effects themselves
-_TOP = np.int32(2**31 - 1)
-_LONGEST_FLAT = 12  # effects per subject that are looked for in a flat vector
+# The most effects per subject that are looked for in a flat vector; each width lengthens the walk.
+_LONGEST_FLAT = 12
 
 
 @dataclass(frozen=True)
@@ -39,6 +48,8 @@ class Claim:
     ----------
     sources
         The variables that are integrated over; their leading axes are the site's.
+    value
+        The variable of the site's value.
     plates
         The name of the plate on each axis that has one.
     batch, free
@@ -58,7 +69,10 @@ class Claim:
 
 @dataclass(frozen=True)
 class Units:
-    """A site seen with shape `view`, whose units are the cells of `axes`."""
+    """A site seen with shape `view`, whose units are the cells of `axes`.
+
+    A `flat` site is a vector that holds several effects for each unit, and is viewed as a matrix.
+    """
 
     view: Shape
     axes: tuple[int, ...]
@@ -67,7 +81,7 @@ class Units:
 
     @property
     def count(self) -> int:
-        return int(np.prod([self.view[axis] for axis in self.axes], dtype=int))
+        return prod(self.view[axis] for axis in self.axes)
 
     def seen(self, shape: Shape) -> Shape:
         """Return the shape in which the units are cells, for the site or one of its sources."""
@@ -98,6 +112,14 @@ class Coupled(StructureError):
         self.site = site
 
 
+class _Axis(NamedTuple):
+    """An axis of a site that is seen with some shape. The walk follows the index along each."""
+
+    name: str
+    view: Shape
+    number: int
+
+
 class Proof:
     """The walk that labels each element with the lowest and highest index along each axis."""
 
@@ -105,45 +127,44 @@ class Proof:
         self, graph: Graph, claims: Mapping[str, Claim], sums: Sequence[tuple[str, Role, Var]]
     ) -> None:
         self._graph, self._claims, self._sums = graph, claims, sums
-        self._views: dict[str, list[Shape]] = {name: [c.shape] for name, c in claims.items()}
+        # A scalar site is followed as if it had one axis, with the index 0.
+        self._axes = [
+            _Axis(name, claim.shape, number)
+            for name, claim in claims.items()
+            for number in range(len(claim.shape) or 1)
+        ]
         self._walk_all()
 
     def _walk_all(self) -> None:
         seeds: dict[Var, Labels] = {}
-        for name, claim in self._claims.items():
+        for axis in self._axes:
+            claim = self._claims[axis.name]
             for var in claim.sources:
-                seeds[var] = _seed(name, self._views[name], claim.shape, self._graph.shapes[var])
+                seeds.setdefault(var, {}).update(_seed(axis, claim.shape, self._graph.shapes[var]))
         self._walk = Walk(self._graph, seeds, [var for *_, var in self._sums])
-        self._finest = [
-            (site, role, addend.var)
-            for site, role, var in self._sums
-            for addend in self._split(role, var, lambda v: not self._mixes(v, None))
-        ]
+        self._finest = [Term(site, role, a.var, {}) for site, role, a in self._split(self._axes)]
 
-    def _split(self, role: Role, var: Var, test: Callable[[Var], bool]) -> list[addends.Addend]:
-        whole = role in (Role.TARGET, Role.VALUE, Role.CODE)
-        return [addends.Addend(var)] if whole else addends.split(self._graph, var, test)
+    def _split(self, axes: Collection[_Axis]) -> Iterator[tuple[str, Role, Addend]]:
+        """Split each sum of log densities until no element mixes two indices along these axes."""
 
-    def _range(self, var: Var, key: tuple[str, Shape, int]) -> tuple[np.ndarray, np.ndarray] | None:
-        labels = self._walk.labels(var)
-        return (labels[key, "low"], labels[key, "high"]) if (key, "low") in labels else None
+        def is_single(var: Var) -> bool:
+            return not any(self._span(var, axis).mixed.any() for axis in axes)
 
-    def _mixed(self, var: Var, key: tuple[str, Shape, int]) -> np.ndarray:
-        ends = self._range(var, key)
-        return np.zeros((), bool) if ends is None else _TOP - ends[0] < ends[1] - 1
+        for site, role, var in self._sums:
+            whole = role in (Role.TARGET, Role.VALUE, Role.CODE)
+            for addend in [Addend(var)] if whole else split(self._graph, var, is_single):
+                yield site, role, addend
 
-    def _mixes(self, var: Var, keys: Sequence[tuple[str, Shape, int]] | None) -> bool:
-        if keys is None:
-            keys = [key for key, end in self._walk.labels(var) if end == "low"]  # type: ignore
-        return any(self._mixed(var, key).any() for key in keys)
+    def _span(self, var: Var, axis: _Axis) -> spans.Span:
+        return spans.decode(self._walk.labels(var), axis)
 
-    def _separable(self, name: str, view: Shape, axis: int) -> bool:
-        return not any(self._mixed(var, (name, view, axis)).any() for *_, var in self._finest)
+    def _separable(self, axis: _Axis) -> bool:
+        return not any(self._span(term.var, axis).mixed.any() for term in self._finest)
 
     def is_settled(self) -> bool:
         """Tell whether every site falls apart along its longest axis."""
         return all(
-            self._separable(name, claim.shape, int(np.argmax(claim.shape)))
+            self._separable(_Axis(name, claim.shape, int(np.argmax(claim.shape))))
             for name, claim in self._claims.items()
             if claim.shape
         )
@@ -157,24 +178,25 @@ class Proof:
         tied = [a for a in range(len(shape)) if any(s[a:][:1] != shape[a:][:1] for s in sources)]
         for tier in (list(claim.plates), range(claim.batch), range(len(shape))):
             long = [axis for axis in tier if shape[axis] > 1 and axis not in tied]
-            axes = tuple(sorted(axis for axis in long if self._separable(name, shape, axis)))
+            axes = tuple(sorted(a for a in long if self._separable(_Axis(name, shape, a))))
+            # Failing those, an axis of length 1 holds a single subject.
             short = [a for a in tier if shape[a] == 1 and (a in claim.plates or a == 0)]
             if axes or (short and not any(shape[a] > 1 and a not in tier for a in claim.plates)):
                 axes = axes or (short[0],)
                 return Units(shape, axes, tuple(claim.plates[a] for a in axes if a in claim.plates))
-        if not shape or (claim.free == 0 and (tied or self._used_whole(claim))):
+        if not shape or (claim.free == 0 and (tied or self._used_whole(name))):
             return Units(shape, ())
         if flat and len(shape) == 1 and (found := self._flat(name)):
             return found
-        raise self.coupling(name)
+        raise self._coupling(name)
 
-    def _used_whole(self, claim: Claim) -> bool:
+    def _used_whole(self, name: str) -> bool:
         """Tell one subject's vector from a correlated prior over many subjects' scalars."""
-        seed = _seed("value", [claim.shape], claim.shape, claim.shape)
-        data = [var for _, role, var in self._finest if role in OUTCOME_ROLES]
-        walk, key = Walk(self._graph, {claim.value: seed}, data), ("value", claim.shape, 0)
-        ends = [walk.labels(var) for var in data]
-        return any((_TOP - e[key, "low"] < e[key, "high"] - 1).any() for e in ends if e)
+        claim = self._claims[name]
+        axis = _Axis(name, claim.shape, 0)
+        data = [term.var for term in self._finest if term.role in OUTCOME_ROLES]
+        walk = Walk(self._graph, {claim.value: _seed(axis, claim.shape, claim.shape)}, data)
+        return any(spans.decode(walk.labels(var), axis).mixed.any() for var in data)
 
     def _flat(self, name: str) -> Units | None:
         """Look for several effects per subject laid end to end, as formula front ends do."""
@@ -182,43 +204,40 @@ class Proof:
         widths = [k for k in range(2, min(_LONGEST_FLAT, shape[0] // 2) + 1) if shape[0] % k == 0]
         options = [Units((shape[0] // k, k), (0,), flat=True) for k in widths]
         options += [Units((k, shape[0] // k), (1,), flat=True) for k in widths]
-        self._views[name] += list(dict.fromkeys(option.view for option in options))
+        views = dict.fromkeys(option.view for option in options)
+        self._axes += [_Axis(name, view, number) for view in views for number in (0, 1)]
         self._walk_all()
         for option in sorted(options, key=lambda option: -option.count):
-            if self._separable(name, option.view, option.axes[0]):
+            if self._separable(_Axis(name, option.view, *option.axes)):
                 joined = [
-                    self._unit_of(var, name, option)[mixed]
-                    for *_, var in self._finest
-                    if (mixed := self._mixed(var, (name, shape, 0))).any()
+                    self._unit_of(term.var, name, option)[mixed]
+                    for term in self._finest
+                    if (mixed := self._span(term.var, _Axis(name, shape, 0)).mixed).any()
                 ]
+                # Entries are joined within most units. A few such terms are likelier a mistake.
                 if 2 * len(np.unique(np.concatenate(joined))) > option.count:
                     return option
         return None
 
-    def coupling(self, name: str, skip: Sequence[int] = ()) -> Coupled:
-        """Describe a term that joins two units of a site, along an axis not in `skip`."""
-        claim = self._claims[name]
-        axes = [a for a in range(len(claim.shape)) if a not in skip]
-        axes.sort(key=lambda a: (a not in claim.plates, -claim.shape[a]))
-        site, var, axis, mixed = next(
-            (site, var, axis, mixed)
+    def _coupling(self, name: str) -> Coupled:
+        """Describe a term that joins two units of a site: an outcome's, along a plate, if any."""
+        claim, shape = self._claims[name], self._claims[name].shape
+        axes = sorted(range(len(shape)), key=lambda a: (a not in claim.plates, -shape[a]))
+        site, axis, span = next(
+            (term.site, axis, span)
             for axis in axes
-            for site, _, var in sorted(self._finest, key=lambda term: term[1] not in OUTCOME_ROLES)
-            if (mixed := self._mixed(var, (name, claim.shape, axis))).any()
+            for term in sorted(self._finest, key=lambda term: term.role not in OUTCOME_ROLES)
+            if (span := self._span(term.var, _Axis(name, shape, axis))).mixed.any()
         )
-        first = int(np.flatnonzero(mixed)[0])
-        span = self._range(var, (name, claim.shape, axis))
-        assert span is not None
-        low, high = span
-        pair = claim.label(axis, _TOP - low.flat[first]), claim.label(axis, high.flat[first] - 1)
+        low, high = (claim.label(axis, end[span.mixed][0]) for end in span)
         obstacles = sorted(self._walk.obstacles)
         if self._graph.foreign:
             obstacles.append(
                 "some data are traced, so their values cannot be read (pass concrete arrays, and "
                 "leave jit_model_args=False)"
             )
-        where = f"site {site!r}, {position(first, mixed.shape)},"
-        which = f"{name!r} of both subject {pair[0]} and subject {pair[1]}"
+        where = f"site {site!r}, {first_of(span.mixed)},"
+        which = f"{name!r} of both subject {low} and subject {high}"
         if obstacles:
             return Coupled(
                 f"remarg cannot prove that the likelihood factorises, because {obstacles[0]}: "
@@ -234,39 +253,31 @@ class Proof:
         )
 
     def _unit_of(self, var: Var, name: str, units: Units) -> np.ndarray:
-        labels = self._walk.labels(var)
-        if (name, "any") in labels:
-            return labels[name, "any"] - 1
-        unit = np.full(self._graph.shapes[var], -1, np.int32)
-        for number, axis in enumerate(units.axes):
-            ends = self._range(var, (name, units.view, axis))
-            if ends is not None:
-                step = ends[1] - 1
-                unit = np.where(step < 0, -1, unit * units.view[axis] + step) if number else step
-        if not units.axes and (ends := self._range(var, (name, units.view, 0))):
-            unit = np.minimum(ends[1], 1) - 1
+        """Return the unit of a site behind each element of an unmixed variable, or -1."""
+        if not units.axes:  # the whole site is unit 0
+            return np.minimum(self._span(var, _Axis(name, units.view, 0)).high, 0)
+        unit, *others = (self._span(var, _Axis(name, units.view, a)).high for a in units.axes)
+        for axis, index in zip(units.axes[1:], others, strict=True):
+            unit = np.where(index < 0, -1, unit * units.view[axis] + index)
         return unit
 
     def terms(self, units: Mapping[str, Units]) -> list[Term]:
         """Return the terms, each sum split only as far as these units need."""
-        keys = [(name, found.view, axis) for name, found in units.items() for axis in found.axes]
+        axes = [_Axis(name, found.view, a) for name, found in units.items() for a in found.axes]
         terms = []
-        for site, role, whole in self._sums:
-            for addend in self._split(role, whole, lambda var: not self._mixes(var, keys)):
-                owners = {name: self._unit_of(addend.var, name, u) for name, u in units.items()}
-                reached = {name: unit for name, unit in owners.items() if (unit >= 0).any()}
-                terms.append(Term(site, role, addend.emit(self._graph), reached))
+        for site, role, addend in self._split(axes):
+            owners = {name: self._unit_of(addend.var, name, u) for name, u in units.items()}
+            reached = {name: unit for name, unit in owners.items() if (unit >= 0).any()}
+            terms.append(Term(site, role, addend.emit(self._graph), reached))
         return terms
 
 
-def _seed(name: str, views: Sequence[Shape], shape: Shape, actual: Shape) -> Labels:
-    """Label a source, whose trailing axes may be shorter than the site's, or absent."""
+def _seed(axis: _Axis, shape: Shape, actual: Shape) -> Labels:
+    """Label a source of a site of some shape. Its trailing axes may be shorter, or absent."""
     if not shape:
-        return {(name, "any"): np.ones(actual, np.int32)}
-    labels: Labels = {}
-    for view in views:
-        own = actual if view == shape else view
-        for axis, index in enumerate(np.indices(own, np.int32, sparse=True)[: len(view)]):
-            for end, code in (("low", _TOP - index), ("high", index + 1)):
-                labels[(name, view, axis), end] = np.broadcast_to(code, own).reshape(actual)
-    return labels
+        return spans.encode(np.zeros(actual, np.int32), axis)
+    view = actual if axis.view == shape else axis.view
+    if axis.number >= len(view):
+        return {}
+    labels = spans.encode(np.indices(view, np.int32, sparse=True)[axis.number], axis)
+    return {end: np.broadcast_to(code, view).reshape(actual) for end, code in labels.items()}
