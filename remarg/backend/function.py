@@ -1,7 +1,7 @@
 """Some of a graph's steps as a JAX function whose data are arguments and whose code is shared.
 
 `extract` and `hoist` take a graph with named inputs and outputs, and return a pytree that can be
-called. Its leaves are the data, and its static part compares equal for graphs of the same
+called. Its leaves are the data, and its static `Code` compares equal for graphs of the same
 structure, so new data of the same shape compile nothing.
 """
 
@@ -26,6 +26,7 @@ from remarg.ir.types import AnyArray, ArrayType, Scalar
 # Variables, and values for them, under keys of the caller's choice.
 Vars: TypeAlias = Mapping[Any, Var]
 Inputs: TypeAlias = Mapping[Any, Scalar]
+
 # These are compiled into the code. Any other number may be a statistic of the data, and so is
 # passed in at run time.
 _LITERALS = frozenset({0, 1, -1, 2, -2, 0.5, -0.5, np.inf, -np.inf})

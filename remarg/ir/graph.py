@@ -99,7 +99,7 @@ class Graph:
     def copy(self) -> "Graph":
         """Return a graph to which steps can be added without changing this one."""
         other = Graph()
-        vars(other).update({name: part.copy() for name, part in vars(self).items()})
+        vars(other).update({name: each.copy() for name, each in vars(self).items()})
         return other
 
     def without_steps(self) -> "Graph":

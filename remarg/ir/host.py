@@ -272,7 +272,7 @@ def evaluate(name: str, params: Params, values: Sequence[NDArray]) -> list[NDArr
     with np.errstate(all="ignore"):
         elementwise = name in ELEMENTWISE or name == "convert_element_type"
         result = function(*map(compact, values) if elementwise else values)
-    return [np.asarray(part) for part in (result if isinstance(result, list) else [result])]
+    return [np.asarray(each) for each in (result if isinstance(result, list) else [result])]
 
 
 def conform(value: Any, shape: Shape, dtype: np.dtype) -> NDArray:

@@ -19,7 +19,7 @@ Params: TypeAlias = dict[str, Any]
 
 
 class ArrayType(NamedTuple):
-    """A shape and a dtype. The dtype of random keys is JAX's own, and fails `isinstance`."""
+    """A shape and a dtype. For random keys the dtype is JAX's own, and not an `np.dtype`."""
 
     shape: Shape
     dtype: np.dtype

@@ -107,7 +107,7 @@ def _add_units(factor: Factor, table: NDArray, unmatched: NDArray) -> NDArray:
 
 
 def _try_merge(main: Factor, other: Factor, linked: bool, data: Sequence[int]) -> bool:
-    """Merge another factor into one, if their units pair off or, unless `linked`, never meet.
+    """Merge `other` into `main` if their units pair off or, unless `linked`, never meet.
 
     Parameters
     ----------

@@ -214,13 +214,14 @@ class Proof:
                     for term in self._finest
                     if (mixed := self._span(term.var, _Axis(name, shape, 0)).mixed).any()
                 ]
-                # Entries are joined within most units. A few such terms are likelier a mistake.
+                # Accept a layout only if terms join the entries of over half of its units. Where
+                # they join just a few, the likelier cause is a mistake that couples subjects.
                 if 2 * len(np.unique(np.concatenate(joined))) > option.count:
                     return option
         return None
 
     def _coupling(self, name: str) -> Coupled:
-        """Describe a term that joins two units of a site: an outcome's, along a plate, if any."""
+        """Describe a term that joins two units of a site, preferring plates and outcomes."""
         claim, shape = self._claims[name], self._claims[name].shape
         axes = sorted(range(len(shape)), key=lambda a: (a not in claim.plates, -shape[a]))
         site, axis, span = next(
