@@ -90,7 +90,7 @@ class Function:
         return {key: read(var) for key, var in outputs.items()}
 
     @property
-    def bulk(self) -> float:
+    def longest_vector(self) -> float:
         """The length of the largest array, or inf unless this is plain arithmetic on vectors."""
         largest = max((shape for shape, _ in self.code.kinds.values()), key=prod, default=())
         steps = [op for op in self.code.ops if isinstance(op.how, Primitive)]
@@ -112,18 +112,18 @@ class Hoisted:
     ----------
     outer
         Maps the parameters to the arrays that are constant in the effects.
-    late
+    inner
         Maps the effects to the outputs, once it has those arrays as arguments.
     """
 
     outer: Function
-    late: Function
+    inner: Function
 
     def given(self, inputs: Inputs) -> Function:
         """Do the work on the parameters, and return the function of the effects."""
         hoisted = kernel(self.outer)(inputs)
-        arguments = [hoisted.get(i, value) for i, value in enumerate(self.late.arguments)]
-        return replace(self.late, arguments=tuple(arguments))
+        arguments = [hoisted.get(i, value) for i, value in enumerate(self.inner.arguments)]
+        return replace(self.inner, arguments=tuple(arguments))
 
 
 def extract(graph: Graph, inputs: Vars, outputs: Vars, cut: Iterable[Var] = ()) -> Function:
@@ -162,7 +162,7 @@ def _function(graph: Graph, ops: Sequence[Op], inputs: Vars, outputs: Vars) -> F
             else:
                 arguments[var] = np.ascontiguousarray(value).reshape(value.shape)
         elif var not in made and var not in inputs.values():
-            arguments[var] = graph.foreign.get(var)
+            arguments[var] = graph.opaque.get(var)
     text = [
         [(op.signature, [numbers[v] for v in op.inputs], _closure(graph, op)) for op in ops],
         list(kinds.values()),

@@ -31,9 +31,8 @@ _KERNEL = "remarg_kernel"
 _RETYPING = ("broadcast_in_dim", "convert_element_type")  # these do nothing if the type is kept
 _SMALL = 5000  # elements; numpy runs a kernel's steps on fewer about as fast as XLA would
 _COPIED = 500_000  # elements; a longer vector is dear to copy from numpy into each kernel
-COMPILER_OPTIONS = {"xla_cpu_prefer_vector_width": 512}  # a fifth faster where the CPU has it
 _ON_ONE_CORE = {"xla_cpu_parallel_codegen_split_count": 1}  # the others are tracing or compiling
-_PLANS, _KERNELS = 256, 1024  # how many traced programs and compiled kernels are kept for reuse
+_PROGRAMS, _KERNELS = 256, 1024  # how many traced programs and compiled kernels are kept for reuse
 _DEVICE: ContextVar[Any] = ContextVar("the device of the program being traced", default=None)
 # A function, the slots of its arguments, and the slot or slots of its results.
 _Call: TypeAlias = tuple[Callable[..., Any], Sequence[int], int | Sequence[int]]
@@ -115,7 +114,7 @@ def _compile(job: _Kernel) -> Future[jax.stages.Compiled]:
 
     with jax.core.eval_context(), jax.default_device(job.device):
         lowered = jax.jit(apply).lower(*jaxprs.placeholders(job.eqn))
-    return processes.in_background(lowered.compile, COMPILER_OPTIONS | _ON_ONE_CORE)
+    return processes.in_background(lowered.compile, processes.COMPILER_OPTIONS | _ON_ONE_CORE)
 
 
 class _Program:
@@ -245,7 +244,7 @@ class _Program:
         return loop
 
 
-@lru_cache(_PLANS)
+@lru_cache(_PROGRAMS)
 def _translate(function: Callable, tree: Any, types: tuple, device: Any) -> tuple[_Program, Any]:
     """Trace a function on leaves of these types; return its program and its results' structure.
 

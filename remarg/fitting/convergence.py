@@ -84,7 +84,7 @@ def finish(search: Search) -> None:
         if not search.newton(close):
             approach(search, close)
             continue
-        search.working = search.rule
+        search.working_rule = search.rule
         if _curvature_holds(search) and _verify(search, enough):
             return
     raise _unconverged(search)

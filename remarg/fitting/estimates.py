@@ -41,7 +41,7 @@ def jacobian(function: Function, z: np.ndarray, root: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Estimates:
-    """An estimate `z` of the sites `fitted`, with `basis` a root of its covariance.
+    """An estimate `z` of the sites `fitted`, with `root` a root of its covariance.
 
     Attributes
     ----------
@@ -54,7 +54,7 @@ class Estimates:
     part: BoundModel
     fitted: tuple[str, ...]
     z: np.ndarray
-    basis: np.ndarray
+    root: np.ndarray
     at_boundary: np.ndarray
     per_part: tuple[str, ...]
     limits: Mapping[int, np.ndarray]
@@ -76,14 +76,14 @@ class Estimates:
     @property
     def weak(self) -> np.ndarray:
         """Which coordinates belong to a constrained parameter that the data say little about."""
-        return self.space.bounded(self.part) & (np.linalg.norm(self.basis, axis=1) > _WEAK)
+        return self.space.bounded(self.part) & (np.linalg.norm(self.root, axis=1) > _WEAK)
 
     def values(self, z: np.ndarray) -> dict[str, np.ndarray]:
         return site_values(self.part, self.space, z, self.names)
 
     def errors(self, function: Function) -> np.ndarray:
         """Return a function's standard errors, NaN where an estimate at a boundary decides it."""
-        errors = np.linalg.norm(jacobian(function, self.z, self.basis), axis=-1)
+        errors = np.linalg.norm(jacobian(function, self.z, self.root), axis=-1)
 
         def change(z: np.ndarray) -> np.ndarray:
             return np.abs(np.asarray(function(z), float) - function(self.z))
@@ -112,7 +112,7 @@ class Estimates:
         return signs * np.isnan(self.errors(function)) if signs.any() else signs
 
     @cached_property
-    def rows(self) -> dict[str, tuple[str, tuple[int, ...]]]:
+    def entries(self) -> dict[str, tuple[str, tuple[int, ...]]]:
         """The site and the index of each number that a table shows, by its label.
 
         Each correlation is shown once, and in place of an entry of its Cholesky factor.
@@ -138,22 +138,22 @@ class Estimates:
 
     def shown(self, z: np.ndarray) -> np.ndarray:
         """Return the numbers of `rows`."""
-        names = list(dict.fromkeys(name for name, _ in self.rows.values()))
+        names = list(dict.fromkeys(name for name, _ in self.entries.values()))
         values = site_values(self.part, self.space, z, names)
         for name in names:
             if self.part.sites[name].support == Support.CORRELATION:
                 values[name] = values[name] @ values[name].mT
-        return np.array([values[name][at] for name, at in self.rows.values()], float)
+        return np.array([values[name][at] for name, at in self.entries.values()], float)
 
     def interval(self, function: Function, quantile: float) -> np.ndarray:
         """Return Wald limits taken on the unconstrained scale, so that they respect any bounds.
 
         A limit is the function's value `quantile` standard errors up or down its own slope.
         """
-        centre, slopes = function(self.z), jacobian(function, self.z, self.basis)
+        centre, slopes = function(self.z), jacobian(function, self.z, self.root)
         limits = np.full((len(centre), 2), np.nan)
         for i in np.flatnonzero(np.isfinite(self.errors(function))):
-            way = self.basis @ slopes[i] / max(np.linalg.norm(slopes[i]), TINY)
+            way = self.root @ slopes[i] / max(np.linalg.norm(slopes[i]), TINY)
             ends = [function(self.z + sign * quantile * way)[i] for sign in (-1, 1)]
             limits[i] = min(centre[i], *ends), max(centre[i], *ends)
         return limits

@@ -63,7 +63,7 @@ def _refuse_separation(estimates: Estimates) -> None:
     for covariance in covariances(estimates.part, estimates.space, start):
         running -= set(np.flatnonzero(covariance.coordinates(start)).tolist())
     if running and np.mean(infinite := estimates.infinite(estimates.shown) != 0) >= 1 / 2:
-        rising = ", ".join(np.array(list(estimates.rows))[infinite][:MOST_NAMED])
+        rising = ", ".join(np.array(list(estimates.entries))[infinite][:MOST_NAMED])
         raise FitError(
             f"The likelihood keeps rising as {rising} grows without bound, which leaves little to "
             "estimate. The outcomes are probably separated by a covariate: drop it, or use fit_map "
@@ -110,7 +110,7 @@ def _sandwich(search: Search) -> np.ndarray:
         raise site.refusal("the sandwich estimate of the standard errors")
 
     def terms(z: np.ndarray) -> np.ndarray:
-        return total.contributions(total(z, search.working, point, gradient=False))[0]
+        return total.contributions(total(z, search.working_rule, point, gradient=False))[0]
 
     _, times = total.contributions(point)
     if (count := int(total.parts.add_up(np.count_nonzero(times)))) <= root.shape[1]:
@@ -152,7 +152,7 @@ def fit(
     if method == "ML":
         form.require_integrated(part, names)
     fixed = _reml_sites(part, space, reml) if reml else ()
-    objective, _ = objectives(lik, space, method, fixed)
+    objective = objective_of(lik, space, method, fixed)
     search = _maximise(objective, start)
     point, root = search.point, search.curvature.root
     if robust:
@@ -164,27 +164,26 @@ def fit(
     )
     _refuse_separation(estimates)
     value = float(point.log_likelihood)
-    return Fit(lik, "REML" if fixed else method, value, robust, estimates, search.working, fixed)
+    return Fit(
+        lik, "REML" if fixed else method, value, robust, estimates, search.working_rule, fixed
+    )
 
 
-def objectives(
-    lik: Likelihood, space: Space, method: Method, reml: tuple[str, ...]
-) -> tuple[Objective, Total]:
-    """Return what a method maximises, and the total inside it. MAP has a prior and no Jacobian."""
-    total = Total(lik.parts, space, (1, 0) if method == "MAP" else None)
-    return Objective(total, reml), total
+def objective_of(lik: Likelihood, space: Space, method: Method, reml: tuple[str, ...]) -> Objective:
+    """Return what a method maximises. MAP has a prior and no Jacobian."""
+    return Objective(Total(lik.parts, space, (1, 0) if method == "MAP" else None), reml)
 
 
 def refit(earlier: Fit, lik: Likelihood) -> np.ndarray:
     """Return the estimate for data like those of an earlier fit, starting from what it learnt."""
-    estimates, rule = earlier.estimates, earlier.working
+    estimates, rule = earlier.estimates, earlier.working_rule
     space = Space.of(lik.parts[0], estimates.fitted)
-    objective, _ = objectives(lik, space, earlier.method, earlier.reml)
+    objective = objective_of(lik, space, earlier.method, earlier.reml)
     if not estimates.at_boundary.any():
         with suppress(FitError):
             search = Search(objective, objective(estimates.z, rule), rule)
             # A robust or REML covariance is not the inverse of the objective's curvature.
-            if earlier.robust or earlier.reml or not repeat(search, estimates.basis):
+            if earlier.robust or earlier.reml or not repeat(search, estimates.root):
                 approach(search, NEAR)
                 finish(search)
             return search.point.z

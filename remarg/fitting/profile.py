@@ -17,7 +17,7 @@ from remarg.errors import FitError, StructureError
 from remarg.fitting.ascent import FINE_GAIN, ascend
 from remarg.fitting.curvature import shortened
 from remarg.fitting.estimates import Function, jacobian
-from remarg.fitting.maximum import objectives
+from remarg.fitting.maximum import objective_of
 from remarg.fitting.result import Fit, quantile, require_fit
 from remarg.frontend.call import unknown_site
 from remarg.likelihood.noted_table import NotedTable
@@ -41,11 +41,11 @@ class _Profiler:
 
     def __init__(self, fit: Fit) -> None:
         estimates = fit.estimates
-        objective, _ = objectives(fit.likelihood, estimates.space, fit.method, fit.reml)
-        self._objective, self._size = partial(objective, rule=fit.working), objective.size
+        objective = objective_of(fit.likelihood, estimates.space, fit.method, fit.reml)
+        self._objective, self._size = partial(objective, rule=fit.working_rule), objective.size
         self._bounded, self._signs = objective.bounded, estimates.at_boundary
         held = _BOUNDARY_ERROR * np.eye(fit.df)[:, self._signs != 0]
-        self._root = np.hstack([shortened(estimates.basis, self._bounded, 1), held])
+        self._root = np.hstack([shortened(estimates.root, self._bounded, 1), held])
         self._top = self._objective(estimates.z)
         self.start = np.array([self._off_boundary(j) for j in range(fit.df)])
 
@@ -154,7 +154,7 @@ def profile(
     if require_fit(fit).likelihood.parts.weighted:
         raise StructureError("A weighted likelihood has no profile interval. Use fit.summary().")
     estimates, root = fit.estimates, quantile(level)
-    rows, shown = estimates.rows, estimates.shown
+    rows, shown = estimates.entries, estimates.shown
     names = rows if names is None else names
     asked = [str(names)] if isinstance(names, str) or not np.iterable(names) else list(names)
     known = dict.fromkeys([*(site for site, _ in rows.values()), *rows])

@@ -78,7 +78,7 @@ class Fit:
     log_likelihood: float
     robust: bool
     estimates: Estimates
-    working: Rule
+    working_rule: Rule
     reml: tuple[str, ...] = ()
     converged: bool = True
 
@@ -110,7 +110,9 @@ class Fit:
         estimates = self.estimates
         names = list(estimates.space.sites[estimates.at_boundary != 0])
         if estimates.limits:
-            pairs = zip(estimates.rows.values(), estimates.infinite(estimates.shown), strict=True)
+            pairs = zip(
+                estimates.entries.values(), estimates.infinite(estimates.shown), strict=True
+            )
             names += [name for (name, _), sign in pairs if sign and name in estimates.fitted]
         return tuple(dict.fromkeys(names))
 
@@ -118,9 +120,9 @@ class Fit:
     def cov(self) -> pd.DataFrame:
         """The covariance of the parameters, labelled as in `summary`."""
         estimates = self.estimates
-        own = [name in estimates.space.names for name, _ in estimates.rows.values()]
-        slopes = jacobian(estimates.shown, estimates.z, estimates.basis)
-        labels = list(estimates.rows)
+        own = [name in estimates.space.names for name, _ in estimates.entries.values()]
+        slopes = jacobian(estimates.shown, estimates.z, estimates.root)
+        labels = list(estimates.entries)
         return pd.DataFrame(slopes @ slopes.T, labels, labels).loc[own, own]
 
     @property
@@ -184,7 +186,7 @@ class Fit:
         {'estimate': 2.9, 'se': 0.2, 'lower': 2.5, 'upper': 3.3}
         """
         estimates = self.estimates
-        table = self._table(estimates.shown, list(estimates.rows), level)
+        table = self._table(estimates.shown, list(estimates.entries), level)
         robust = "; cluster-robust standard errors" * self.robust
         notes = [f"{100 * level:g}% Wald intervals{robust}."]
         if boundary := self.boundary:

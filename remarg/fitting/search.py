@@ -48,7 +48,7 @@ class Search:
         For each coordinate that goes to infinity together with others, a short move back.
     unscaled
         Whether the curvature is only a guess, which may be wrong by orders of magnitude.
-    working
+    working_rule
         The cheapest rule that was found to give the same estimates as the verified one.
     curvature_rule
         The cheapest that is known to be good enough for the curvature.
@@ -59,7 +59,7 @@ class Search:
     ) -> None:
         self.objective, self.bounded = objective, objective.bounded
         self.first = self.point = start
-        self.rule = self.working = self.curvature_rule = rule
+        self.rule = self.working_rule = self.curvature_rule = rule
         self.at_boundary = np.zeros(len(start.z), int)
         self.limits: dict[int, np.ndarray] = {}
         self.curvature = Curvature(objective.axes if root is None else root)

@@ -18,7 +18,8 @@ import numpy as np
 from remarg.errors import StructureError
 from remarg.frontend import arguments
 from remarg.frontend.call import Call
-from remarg.frontend.tracing import Traced, trace
+from remarg.frontend.traced import Traced
+from remarg.frontend.tracing import trace
 
 # Differences below these are rounding, as when a sum is taken in another order.
 _RTOL, _ATOL = 1e-9, 1e-12
@@ -101,7 +102,7 @@ def edited(call: Call, changes: Mapping[Variable, np.ndarray]) -> Call:
     return call.mapped(edit)
 
 
-def tried(call: Call, effects: Iterable[str]) -> Traced | None:
+def try_trace(call: Call, effects: Iterable[str]) -> Traced | None:
     """Trace a model on data that it may well not take, and return None if it does not."""
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
         try:

@@ -310,7 +310,9 @@ class Recorder(Messenger):
         if name in self.choices.missing:
             prior = jnp.where(marked(self._blank((), bool), Aspect.GIVEN, name), prior, 0)
         elif mask is not None and self._completes(name):
-            self.arrays[Aspect.STAND_IN, name] = _stand_in(value, mask, scalar_support(fn.support))
+            self.arrays[Aspect.UNUSED_PRIOR, name] = _stand_in(
+                value, mask, scalar_support(fn.support)
+            )
         self.arrays[Aspect.VALUE, name], self.arrays[Aspect.PRIOR, name] = value, prior
         return shape
 

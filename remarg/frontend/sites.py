@@ -53,7 +53,7 @@ class Aspect(StrEnum):
     INVERSE = auto()  # those coordinates, as a function of its value
     JACOBIAN = auto()  # the log Jacobian of the map from them to the value
     GIVEN = auto()  # whether `params` has a value for it, if it may go without
-    STAND_IN = auto()  # a proper log density for its unused elements
+    UNUSED_PRIOR = auto()  # a proper log density for its unused elements
 
     # Of an effect
     REAL = auto()  # the continuous coordinates over which it is integrated

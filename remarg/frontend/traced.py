@@ -109,7 +109,7 @@ class Traced:
         reached = self.graph.reached([self.vars[Aspect.VALUE, name]])
         return reached.isdisjoint(self.other_densities(name))
 
-    def somewhere(
+    def at_generic_point(
         self,
         outputs: Mapping[K, Var],
         alike: bool = False,

@@ -85,9 +85,9 @@ def _is_completion(traced: Traced, seen: str, latent: str, whole: str) -> bool:
     if (Aspect.MASK, latent) not in traced.vars or len({traced.sites[n].shape for n in names}) > 1:
         return False
     wanted = traced.select(Aspect.VALUE, names)
-    if not traced.graph.reached(traced.graph.foreign).isdisjoint(wanted.values()):
+    if not traced.graph.reached(traced.graph.opaque).isdisjoint(wanted.values()):
         return True  # the data are traced, so only the form can be judged
-    values = traced.somewhere(wanted)
+    values = traced.at_generic_point(wanted)
     agree = [(values[whole] == values[name]) | traced.masked(name) for name in (seen, latent)]
     return bool(np.all(np.logical_and(*agree) | np.isnan(values[whole])))
 

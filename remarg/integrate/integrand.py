@@ -111,8 +111,8 @@ class Integrand:
         return replace(self, placed=self.placed.given(params))
 
     @property
-    def bulk(self) -> float:
-        return self.placed.function.bulk
+    def longest_vector(self) -> float:
+        return self.placed.function.longest_vector
 
     def _current(
         self, points: Points

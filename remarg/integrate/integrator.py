@@ -48,7 +48,7 @@ class Integrable(Protocol):
     def integrators(self) -> tuple["Integrator", ...]: ...
 
     @property
-    def bulk(self) -> float:
+    def longest_vector(self) -> float:
         """The size of its largest array, or inf if it gains nothing from several points at once."""
 
     def given(self, params: Values) -> "Integrable":
@@ -190,7 +190,11 @@ class Task:
     @property
     def rows(self) -> float:
         """The length of the integrand's largest array, or of a point if that is not known."""
-        return self.integrand.bulk if self.integrand.bulk < np.inf else self.integrator.size
+        return (
+            self.integrand.longest_vector
+            if self.integrand.longest_vector < np.inf
+            else self.integrator.size
+        )
 
     def given_up(self, hard: Array) -> Array:
         """Return the hard units if they are few enough to be left out, and otherwise none."""

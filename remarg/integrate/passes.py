@@ -24,12 +24,14 @@ _TINY = 128  # units; all their nodes then fit in the first-level cache
 
 def is_tiny(task: Task) -> bool:
     """Tell whether there are few units, with one element each."""
-    return task.innermost and task.integrand.bulk <= task.integrator.size <= _TINY
+    return task.innermost and task.integrand.longest_vector <= task.integrator.size <= _TINY
 
 
 def lanes(task: Task) -> int:
     """Return how many nodes go side by side. With one element each, the units fill the vectors."""
-    fits = task.innermost and task.integrator.size < task.integrand.bulk <= _CACHED // LANES
+    fits = (
+        task.innermost and task.integrator.size < task.integrand.longest_vector <= _CACHED // LANES
+    )
     return LANES if fits else 1
 
 

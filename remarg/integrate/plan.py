@@ -132,7 +132,7 @@ class Plan:
 
     @cached_property
     def _reverse_only(self) -> bool:
-        return self._placed(self._terms).function.late.reverse_only
+        return self._placed(self._terms).function.inner.reverse_only
 
     def _degree(self, blocks: Sequence[_Block], arrays: Sequence[Var]) -> float:
         marks = self._table.traced.vars

@@ -63,7 +63,7 @@ class Builder:
         if id(value) not in self._constants:
             if isinstance(value, jax.core.Tracer) or not isinstance(array_type.dtype, np.dtype):
                 var = self.graph.variable(*array_type)
-                self.graph.foreign[var] = value
+                self.graph.opaque[var] = value
             else:
                 # A copy, so that a later change to the user's array cannot outdate the proof.
                 var = self.graph.constant(np.array(value, array_type.dtype))

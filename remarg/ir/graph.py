@@ -74,7 +74,7 @@ class Graph:
         The step that made each variable, even if constant folding has removed it from `ops`.
     values
         The arrays that are known.
-    foreign
+    opaque
         Values that numpy cannot hold: an enclosing transformation's tracers, and keys.
     marks
         Named variables, at which the program can be cut and given other values.
@@ -90,7 +90,7 @@ class Graph:
         self.ops: list[Op] = []
         self.producer: dict[Var, Op] = {}
         self.values: dict[Var, np.ndarray] = {}
-        self.foreign: dict[Var, AnyArray] = {}
+        self.opaque: dict[Var, AnyArray] = {}
         self.marks: dict[str, Var] = {}
         self.varying: set[Var] = set()
         self.indicators: dict[Var, Var] = {}

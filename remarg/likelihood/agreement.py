@@ -50,9 +50,11 @@ class Facts:
         traced, rows, names = part.traced, part.rows, part.visible(*FITTED)
         independent = [name for name in names if not traced.varies(Aspect.PRIOR, name)]
         terms = {i: part.table.terms[i].var for i in rows.owners if rows.unowned(i).any()}
-        pieces = [(rows.sites[i], a[rows.unowned(i)]) for i, a in traced.somewhere(terms).items()]
-        priors = traced.somewhere(traced.select(Aspect.PRIOR, independent))
-        values = traced.somewhere(traced.select(Aspect.VALUE, independent))
+        pieces = [
+            (rows.sites[i], a[rows.unowned(i)]) for i, a in traced.at_generic_point(terms).items()
+        ]
+        priors = traced.at_generic_point(traced.select(Aspect.PRIOR, independent))
+        values = traced.at_generic_point(traced.select(Aspect.VALUE, independent))
         return cls(
             {name: traced.sites[name].shape for name in names},
             (sorted(part.effects), part.options.rule, part.options.tol),
@@ -62,7 +64,7 @@ class Facts:
             part.subjects.weights is not None,
             rows.unplaced,
             {name: np.append(value, priors.get(name, ())) for name, value in values.items()},
-            traced.somewhere(traced.select(Aspect.VALUE, part.visible(Kind.DETERMINISTIC))),
+            traced.at_generic_point(traced.select(Aspect.VALUE, part.visible(Kind.DETERMINISTIC))),
             {site: np.hstack([a for name, a in pieces if name == site]) for site, _ in pieces},
         )
 

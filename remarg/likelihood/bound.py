@@ -20,7 +20,8 @@ from remarg.frontend import checks
 from remarg.frontend.call import Call, unknown_site
 from remarg.frontend.naming import Naming
 from remarg.frontend.sites import FITTED, OUTCOMES, Aspect, Key, Kind, Site
-from remarg.frontend.tracing import Traced, trace
+from remarg.frontend.traced import Traced
+from remarg.frontend.tracing import trace
 from remarg.integrate.fixed_rules import GaussHermite
 from remarg.ir.graph import Var
 from remarg.ir.pytree import is_traced

@@ -21,10 +21,10 @@ def discrete_states(part: BoundModel) -> int:
 def active_effects(part: BoundModel) -> int:
     """Count a unit's continuous effects that move the data: not one whose sd is fixed at 0."""
     traced, terms = part.traced, {i: part.table.terms[i].var for i in part.rows.owners}
-    point = traced.somewhere(effect_coordinates(part, part.effects))
-    before, count = traced.somewhere(terms), 0
+    point = traced.at_generic_point(effect_coordinates(part, part.effects))
+    before, count = traced.at_generic_point(terms), 0
     for step in part.table.unit_steps(part.effects):
-        after = traced.somewhere(terms, given={key: point[key] + step[key] for key in point})
+        after = traced.at_generic_point(terms, given={key: point[key] + step[key] for key in point})
         count += not all(np.allclose(after[i], before[i], _UNMOVED, _UNMOVED, True) for i in terms)
     return count
 

@@ -18,7 +18,6 @@ from tqdm.auto import tqdm
 
 from remarg.backend import processes
 from remarg.backend.function import on_device
-from remarg.backend.hybrid_jit import COMPILER_OPTIONS
 from remarg.errors import AccuracyError
 from remarg.frontend.sites import Key
 from remarg.integrate.integrator import Task
@@ -98,7 +97,7 @@ class _Program:
         return value, unowned, self.arrays.given(params)(points)
 
 
-@partial(jax.jit, compiler_options=COMPILER_OPTIONS)
+@partial(jax.jit, compiler_options=processes.COMPILER_OPTIONS)
 def _block(program: _Program, params: Draws, noise: Any) -> Recovered:
     # Copies share their parameters, so the search and the choice of nodes are done once for all.
     each = jax.vmap(program, (None, 0)) if program.copies else program

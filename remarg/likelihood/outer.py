@@ -16,7 +16,8 @@ from numpyro.primitives import apply_stack
 from remarg.errors import StructureError
 from remarg.frontend.call import Call
 from remarg.frontend.sites import OUTCOMES, Kind
-from remarg.frontend.tracing import Traced, trace
+from remarg.frontend.traced import Traced
+from remarg.frontend.tracing import trace
 from remarg.ir.pytree import is_traced
 
 

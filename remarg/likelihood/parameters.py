@@ -66,7 +66,7 @@ class Space:
             Aspect.VALUE: part.table.inputs,
             Aspect.PRIOR: traced.select(Aspect.PRIOR, priors),
             Aspect.JACOBIAN: traced.select(Aspect.JACOBIAN, names),
-            Aspect.STAND_IN: traced.select(Aspect.STAND_IN, names),
+            Aspect.UNUSED_PRIOR: traced.select(Aspect.UNUSED_PRIOR, names),
         }
         outputs = {(what, name): var for what, some in found.items() for name, var in some.items()}
         layout = tuple((name, traced.graph.shapes[var]) for name, var in free.items())
@@ -107,7 +107,7 @@ class Space:
 
     def log_stand_in(self, z: AnyArray) -> Any:
         """Return the part of the log prior that numpyro lacks: that of unused imputations."""
-        return sum(array.sum() for array in self._arrays(z, Aspect.STAND_IN).values())
+        return sum(array.sum() for array in self._arrays(z, Aspect.UNUSED_PRIOR).values())
 
     def log_jacobian(self, z: AnyArray) -> Scalar:
         return sum(self._arrays(z, Aspect.JACOBIAN).values())

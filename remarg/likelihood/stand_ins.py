@@ -3,6 +3,7 @@
 The fitter then maximises either as it would the marginal likelihood.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -49,7 +50,7 @@ class _AtBest:
         return integrand.log_density(Task(frozen, self.rule).mode(frozen)) + self.attached(params)
 
 
-def _terms(part: BoundModel, plug_in: bool, effects: Values | None) -> Any:
+def _terms(part: BoundModel, plug_in: bool, effects: Mapping[str, Any] | None) -> Any:
     if plug_in:
         variants.require_means(part)
         if (means := variants.prior_means(part)) is None:
@@ -70,7 +71,9 @@ def _terms(part: BoundModel, plug_in: bool, effects: Values | None) -> Any:
     return _AtBest(plan.integrand(table.numbers(_COMPLETE)), rule, attached)
 
 
-def without_integral(part: BoundModel, plug_in: bool, effects: Values | None) -> BoundModel:
+def without_integral(
+    part: BoundModel, plug_in: bool, effects: Mapping[str, Any] | None
+) -> BoundModel:
     """Return the model with its effects at their prior means, at given values, or at their best."""
     terms, unowned = _terms(part, plug_in, effects), part.integrals.unowned
     return replace(part, stand_in=Marginal(None, part.subjects.multipliers, terms, unowned))

@@ -48,7 +48,7 @@ _EDITS: tuple[Edit, ...] = (lambda x: _beyond(x, -1), lambda x: _beyond(x, 1), _
 
 def _terms(part: BoundModel, call: Call) -> Terms:
     """Evaluate the densities of a call's outcomes and effects, or nothing if it does not run."""
-    if (traced := edits.tried(call, part.options.effects)) is None:
+    if (traced := edits.try_trace(call, part.options.effects)) is None:
         return {}
     densities = traced.select(Aspect.DATA, traced.sites)
     densities |= traced.select(Aspect.PRIOR, traced.named(Kind.EFFECT))
@@ -57,7 +57,7 @@ def _terms(part: BoundModel, call: Call) -> Terms:
         for site, density in densities.items()
         for k, var in enumerate(summands(traced.graph, density))
     }
-    return traced.somewhere(found, alike=True)
+    return traced.at_generic_point(found, alike=True)
 
 
 def _row_counts(part: BoundModel) -> set[int]:

@@ -157,7 +157,7 @@ class _Shared:
     multipliers: Array
     integrators: tuple[Any, ...]
 
-    bulk = np.inf
+    longest_vector = np.inf
 
     def given(self, params: Values) -> "_Shared":
         return replace(self, prior=self.prior.given(params), data=self.data.given(params))

@@ -122,10 +122,10 @@ class _Search:
         observed = self._part.named(Kind.OBSERVED)
         drawn = self._part.named(Kind.OBSERVED, Kind.EFFECT)
         model = Call(partial(_with_laws, call, drawn, held), (), {}, call.eager)
-        if (traced := edits.tried(model, self._part.options.effects)) is None:
+        if (traced := edits.try_trace(model, self._part.options.effects)) is None:
             return None
         wanted = traced.named(Kind.OBSERVED, Kind.DETERMINISTIC)
-        arrays = traced.somewhere(traced.select(Aspect.VALUE, wanted))
+        arrays = traced.at_generic_point(traced.select(Aspect.VALUE, wanted))
         laws: dict[str, list[np.ndarray]] = {}
         for name in traced.named(Kind.DETERMINISTIC):
             site = name.removeprefix(_LAW).split(" ", 2)[2] if name.startswith(_LAW) else name

@@ -16,7 +16,8 @@ from remarg.errors import StructureError
 from remarg.frontend import edits
 from remarg.frontend.call import Call
 from remarg.frontend.sites import COORDINATES, Aspect, Kind
-from remarg.frontend.tracing import Traced, trace
+from remarg.frontend.traced import Traced
+from remarg.frontend.tracing import trace
 from remarg.ir.graph import Var
 from remarg.newdata import arguments
 from remarg.newdata.scenarios import NAME, Scenario
@@ -36,8 +37,10 @@ class _Run:
         """Return the site with the units of some effects distinct, and those of the rest alike."""
         traced = self.traced
         marks = {key: var for key, var in traced.vars.items() if key[0] in COORDINATES}
-        given = {key: a for key, a in traced.somewhere(marks).items() if key[1] in distinct}
-        return traced.somewhere(traced.select(Aspect.VALUE, [NAME]), alike=True, given=given)[NAME]
+        given = {key: a for key, a in traced.at_generic_point(marks).items() if key[1] in distinct}
+        return traced.at_generic_point(
+            traced.select(Aspect.VALUE, [NAME]), alike=True, given=given
+        )[NAME]
 
     @cached_property
     def units(self) -> dict[str, np.ndarray]:
@@ -81,7 +84,7 @@ def masked_gaps(scenario: Scenario) -> np.ndarray:
 
 def _observed(call: Call, scenario: Scenario) -> Mapping[str, np.ndarray]:
     """Return the outcomes that a call supplies."""
-    if (traced := edits.tried(call, scenario.fitted.options.effects)) is None:
+    if (traced := edits.try_trace(call, scenario.fitted.options.effects)) is None:
         return {}
     known = {name: traced.known(Aspect.VALUE, name) for name in traced.named(Kind.OBSERVED)}
     return {name: a for name, a in known.items() if a is not None and not np.isnan(a).all()}

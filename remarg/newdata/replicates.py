@@ -22,7 +22,7 @@ from remarg.backend.hybrid_jit import hybrid_jit
 from remarg.errors import RemargError, StructureError
 from remarg.frontend.arguments import as_array
 from remarg.frontend.call import ONE_AT_A_TIME
-from remarg.frontend.recorder import Message
+from remarg.frontend.origins import Message
 from remarg.frontend.sites import Aspect, Kind
 from remarg.frontend.wrappers import unwrap
 from remarg.ir.types import Values

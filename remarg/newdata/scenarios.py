@@ -21,7 +21,7 @@ from numpyro.primitives import Messenger
 from remarg.errors import StructureError
 from remarg.frontend.arguments import as_array
 from remarg.frontend.call import Call
-from remarg.frontend.recorder import Message
+from remarg.frontend.origins import Message
 from remarg.frontend.sites import OUTCOMES, Kind
 from remarg.frontend.wrappers import trials_of, unmasked, unwrap
 from remarg.ir.types import AnyArray

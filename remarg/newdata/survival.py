@@ -13,7 +13,7 @@ import numpy as np
 from remarg.distributions.event_time import EventTime
 from remarg.errors import StructureError
 from remarg.frontend.sites import Aspect
-from remarg.frontend.tracing import Traced
+from remarg.frontend.traced import Traced
 from remarg.ir.types import Scalar
 
 

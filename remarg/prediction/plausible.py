@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy.special import ndtri
 
-from remarg.fitting.maximum import objectives
+from remarg.fitting.maximum import objective_of
 from remarg.fitting.result import Fit
 
 # The standard errors at which a weakly determined coordinate is tried. They cover the usual levels.
@@ -27,21 +27,21 @@ def _allowed_moves(fit: Fit, j: int) -> tuple[np.ndarray, np.ndarray]:
     likelihood falls by r**2 / 2. The move is shortened until the true one falls about as little.
     """
     estimates = fit.estimates
-    objective, _ = objectives(fit.likelihood, estimates.space, fit.method, fit.reml)
-    error = np.linalg.norm(estimates.basis[j])
-    direction = estimates.basis @ estimates.basis[j] / error
-    top = objective(estimates.z, fit.working)
+    objective = objective_of(fit.likelihood, estimates.space, fit.method, fit.reml)
+    error = np.linalg.norm(estimates.root[j])
+    direction = estimates.root @ estimates.root[j] / error
+    top = objective(estimates.z, fit.working_rule)
     curvature = 1.0
     if fit.robust:  # a sandwich standard error is not the unit in which the curvature is 1
         step = _STEP * direction / error
-        ends = [objective(top.z + sign * step, fit.working, top).gradient for sign in (-1, 1)]
+        ends = [objective(top.z + sign * step, fit.working_rule, top).gradient for sign in (-1, 1)]
         curvature = direction @ (ends[0] - ends[1]) * error / (2 * _STEP)
     deviates, moves = np.concatenate([-_DEVIATES[::-1], [0], _DEVIATES]), []
     for deviate in deviates:
         z, drops = top.z + deviate * direction, {}
         for move in deviate * min(error, _LARGEST_ERROR) * _SHRINKING:
             z[j] = top.z[j] + move
-            drops[move] = top.value - objective(z.copy(), fit.working, top, False).value
+            drops[move] = top.value - objective(z.copy(), fit.working_rule, top, False).value
             if not deviate or drops[move] < _SLACK * curvature * deviate**2 / 2:
                 break
         moves.append(min(drops, key=drops.__getitem__))
@@ -58,7 +58,7 @@ def sampling_law(fit: Fit) -> Callable[[np.ndarray], np.ndarray]:
     allowed = {j: _allowed_moves(fit, int(j)) for j in np.flatnonzero(estimates.weak)}
 
     def parameters(normals: np.ndarray) -> np.ndarray:
-        moves = normals @ estimates.basis.T
+        moves = normals @ estimates.root.T
         for j, pairs in allowed.items():
             moves[:, j] = np.interp(moves[:, j], *pairs)
         return estimates.z + moves

@@ -140,7 +140,7 @@ def bootstrap(fit: Fit, replicates: int = 200, *, seed: int) -> pd.DataFrame:
     part = require_fit(fit).likelihood.parts.only("The bootstrap")
     require_whole(replicates=replicates, seed=seed)
     require_simulable(part)
-    rows, failures = np.full((replicates, len(fit.estimates.rows)), np.nan), []
+    rows, failures = np.full((replicates, len(fit.estimates.entries)), np.nan), []
     params = fit.estimates.space.params(fit.estimates.z)
     point, rebind = {name: np.asarray(value)[None] for name, value in params.items()}, None
     for i in trange(replicates, desc="bootstrap", delay=_QUIET_SECONDS, leave=False):
@@ -155,4 +155,4 @@ def bootstrap(fit: Fit, replicates: int = 200, *, seed: int) -> pd.DataFrame:
         raise FitError(f"No replicate could be fitted: {failures[0]}") from failures[0]
     count = len(failures)
     notes = [f"{count} replicates have no estimate; the first because: {e}" for e in failures[:1]]
-    return NotedTable(rows, columns=list(fit.estimates.rows)).noted(notes)
+    return NotedTable(rows, columns=list(fit.estimates.entries)).noted(notes)

@@ -144,7 +144,7 @@ class Source:
             return {name: values[index] for name, values in self.samples.items()}, len(index)
         points = [self.point or {}] * count
         if self.fit is not None:
-            normals = stratified_normals(count, self.fit.estimates.basis.shape[1], seed)
+            normals = stratified_normals(count, self.fit.estimates.root.shape[1], seed)
             points = list(map(self.fit.estimates.space.params, sampling_law(self.fit)(normals)))
         return {name: np.stack([point[name] for point in points]) for name in points[0]}, count
 
@@ -162,9 +162,9 @@ class Source:
             return Summary.of(self.evaluate(prepare, count, seed), level)
         function = prepare(self.point)
         value = function(self.point)
-        if self.fit is None or not self.fit.estimates.basis.size:
+        if self.fit is None or not self.fit.estimates.root.size:
             return Summary(value, 0 * value, value, value)
-        space, z, basis = self.fit.estimates.space, self.fit.estimates.z, self.fit.estimates.basis
+        space, z, basis = self.fit.estimates.space, self.fit.estimates.z, self.fit.estimates.root
         slopes = jacobian(lambda z: function(space.params(z)), z, basis).reshape(value.size, -1)
         errors = np.linalg.norm(slopes, axis=1)
         directions = np.nan_to_num(slopes / np.maximum(errors, TINY)[:, None]).round(_DECIMALS)

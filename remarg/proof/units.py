@@ -161,7 +161,7 @@ class Proof:
     def _separable(self, axis: _Axis) -> bool:
         return not any(self._span(term.var, axis).mixed.any() for term in self._finest)
 
-    def is_settled(self) -> bool:
+    def is_separable(self) -> bool:
         """Tell whether every site falls apart along its longest axis."""
         return all(
             self._separable(_Axis(name, claim.shape, int(np.argmax(claim.shape))))
@@ -232,7 +232,7 @@ class Proof:
         )
         low, high = (claim.label(axis, end[span.mixed][0]) for end in span)
         obstacles = sorted(self._walk.obstacles)
-        if self._graph.foreign:
+        if self._graph.opaque:
             obstacles.append(
                 "some data are traced, so their values cannot be read (pass concrete arrays, and "
                 "leave jit_model_args=False)"

@@ -5,7 +5,6 @@ axes.
 """
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -238,11 +237,10 @@ def _mean(known: Source, estimand: Estimand) -> np.ndarray:
 
 def _at_prior_mean(known: Source, estimand: Estimand) -> np.ndarray:
     """Return the quantity at the effects' prior mean, or NaN if they have none."""
-    found = []
-    with suppress(StructureError):
-        for point in _points(known):
-            found.append(estimand.at_prior_mean(point))
-    return np.mean(found, axis=0) if found else np.full(estimand.shape, np.nan)
+    try:
+        return np.mean([estimand.at_prior_mean(point) for point in _points(known)], axis=0)
+    except StructureError:
+        return np.full(estimand.shape, np.nan)
 
 
 def _by_subject(

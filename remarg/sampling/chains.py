@@ -17,7 +17,6 @@ from numpyro.infer.hmc import HMCState, hmc
 from numpyro.infer.util import ParamInfo
 
 from remarg.backend import processes
-from remarg.backend.hybrid_jit import COMPILER_OPTIONS
 from remarg.ir.types import AnyArray
 from remarg.sampling.potential import DistributedPotential, Potential
 
@@ -85,7 +84,7 @@ def _block(potential: Potential, state: State, step: float, seed: AnyArray) -> t
     return State(last.z, last.potential_energy, last.z_grad, mode), draws
 
 
-_compiled = jax.jit(_block, compiler_options=COMPILER_OPTIONS)
+_compiled = jax.jit(_block, compiler_options=processes.COMPILER_OPTIONS)
 
 
 def compile_ahead(potential: Potential, state: State) -> Future:

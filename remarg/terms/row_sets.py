@@ -176,7 +176,7 @@ def row_sets(
             joined.fix(var, set(range(len(graph.shapes[var]))) - set(cut[:1]))
     owners = [*sources.items(), *((table.terms[i].var, table.all_owners(i)) for i in terms)]
     claims = (_claim_by_owner(joined, subjects, *pair) for pair in owners if pair[1].max() >= 0)
-    if graph.foreign or not all(claims) or not _follow_links(graph, joined, subjects):
+    if graph.opaque or not all(claims) or not _follow_links(graph, joined, subjects):
         return None
     axes: dict[Var, dict[int, Axis]] = {}
     for var, axis in joined.all:

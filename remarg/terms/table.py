@@ -255,7 +255,7 @@ def prove(
     # An effect that is never indexed may hold several entries for each subject in a flat vector.
     flat = {name: var not in gathered for name, var in traced.values_of(Kind.EFFECT).items()}
     proof, fillers = _attempt(traced, naming, targets)
-    if not proof.is_settled():  # a coupling may turn out to be multiplied by a known zero
+    if not proof.is_separable():  # a coupling may turn out to be multiplied by a known zero
         traced = traced.sparse()
         proof, fillers = _attempt(traced, naming, targets)
     fillers |= {name: where | fillers.get(name, False) for name, where in spoilt.items()}

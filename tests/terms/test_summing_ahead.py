@@ -39,7 +39,7 @@ def agree(lik, expected, beta):
 
 def is_folded(lik):
     integrand = lik.parts[0].integrals.marginal.integrand
-    return integrand.placed.function.late.bulk == integrand.integrators[0].size < len(G)
+    return integrand.placed.function.inner.longest_vector == integrand.integrators[0].size < len(G)
 
 
 def counts(rate, y=Y):
