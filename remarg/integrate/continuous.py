@@ -72,7 +72,8 @@ class Continuous(GridIntegrator):
             return NewtonStep(value, *gaussian.newton(gradient), gaussian.definite, gaussian.root)
 
         identity = jnp.broadcast_to(jnp.eye(self.dim)[..., None], (self.dim, *start.shape))
-        centre, last, _ = find_modes(examine, start, self.size, tolerance, identity)
+        few = task.stragglers if self.concave else 0  # a second search must not be cut short
+        centre, last, _ = find_modes(examine, start, self.size, tolerance, identity, stragglers=few)
         assert last.root is not None
         log_volume = unrolled.total(jnp.log(unrolled.diagonal(last.root)))
         return Peak(centre, last.root, log_volume, last.value)

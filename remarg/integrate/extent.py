@@ -79,6 +79,10 @@ def find_extent(
         peak = find_peak(start)
         if wanted is not False:
             reach = _probe_lines(task, peak, depth, wanted, False, zeros)[0]
+        if task.spare:
+            given_up = jnp.any(reach == jnp.inf, axis=(0, 1))
+            peak = peak._replace(height=jnp.where(given_up, -jnp.inf, peak.height))
+            reach = jnp.where(given_up, 1.0, reach)
         return ModesAndExtent(peak, reach, zeros, zeros + 1)
 
     def again(

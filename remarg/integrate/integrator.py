@@ -25,6 +25,8 @@ Flag: TypeAlias = bool | Array
 Point: TypeAlias = Any
 
 DEFAULT_TOL = 1e-6  # on each subject's log likelihood
+# Ordinary data have some slow units too, and for those a second pass would cost more than it saves.
+_SPARE_PER_STRAGGLER = 32
 _ROUNDING = 1e-14  # relative; about 50 roundings in float64
 
 
@@ -195,6 +197,11 @@ class Task:
             if self.integrand.longest_vector < np.inf
             else self.integrator.size
         )
+
+    @property
+    def stragglers(self) -> int | Array:
+        """How many units may be given up before their need for nodes is known."""
+        return pick(self.settings.verify, self.spare // _SPARE_PER_STRAGGLER, 0)
 
     def given_up(self, hard: Array) -> Array:
         """Return the hard units if they are few enough to be left out, and otherwise none."""

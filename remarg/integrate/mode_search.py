@@ -59,6 +59,7 @@ class _State(NamedTuple):
     fraction: Array
     radius: Array
     done: Array
+    left_before: Array  # how many units were not done a round earlier
 
 
 def find_modes(
@@ -68,6 +69,7 @@ def find_modes(
     tolerance: Scalar,
     root: Array | None = None,
     spread: Callable[[Array], Any] = lambda per_unit: per_unit,
+    stragglers: int | Array = 0,
 ) -> tuple[Any, NewtonStep, Array]:
     """Return the modes, what was last seen near them, and whether each search converged.
 
@@ -79,6 +81,8 @@ def find_modes(
         On the squared distance to the mode, in sds, before one last unchecked step.
     spread
         Maps one value per unit to values that broadcast against a point.
+    stragglers
+        Once no more than so many units are left, they get one more step, and then the value -inf.
     """
 
     def choose(flag: Array, yes: Any, no: Any) -> Any:
@@ -114,16 +118,20 @@ def find_modes(
         other = jnp.where(state.rounds % 2, *_OTHER_STARTS[::-1]) * (1 << (state.rounds // 2))
         elsewhere = jax.tree.map(lambda a: jnp.full_like(a, other), x)
         trial = choose(no_mass, elsewhere, moved(x, newton.step, t))
-        return _State(state.rounds + 1, x, newton, trial, t, radius, done)
+        return _State(state.rounds + 1, x, newton, trial, t, radius, done, jnp.sum(~state.done))
 
     zeros, no = jnp.zeros(size), jnp.zeros(size, bool)
     unseen = NewtonStep(
         zeros - jnp.inf, jax.tree.map(jnp.zeros_like, start), zeros, zeros, no, root
     )
-    state = lax.while_loop(
-        lambda state: (state.rounds < _MOST_STEPS) & ~jnp.all(state.done),
-        advance,
-        _State(jnp.zeros((), int), start, unseen, start, zeros, zeros + _FIRST_RADIUS, no),
-    )
-    near = state.newton.within(jnp.maximum(tolerance, _LEAST_TOLERANCE))
-    return moved(state.x, state.newton.step, near.astype(float)), state.newton, near
+    counts = jnp.array([0, size])
+    first = _State(counts[0], start, unseen, start, zeros, zeros + _FIRST_RADIUS, no, counts[1])
+
+    def unfinished(state: _State) -> Array:
+        return (state.rounds < _MOST_STEPS) & (state.left_before > stragglers) & ~state.done.all()
+
+    state = lax.while_loop(unfinished, advance, first)
+    given_up = ~state.done & (state.left_before <= stragglers)
+    last = state.newton._replace(value=jnp.where(given_up, -jnp.inf, state.newton.value))
+    near = last.within(jnp.maximum(tolerance, _LEAST_TOLERANCE))
+    return moved(state.x, last.step, near.astype(float)), last, near

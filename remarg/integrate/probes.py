@@ -25,6 +25,7 @@ _FIRST_THOROUGH, _FIRST_VERIFIED, _FIRST_ROUGH = 1.4, 2.1, 3.15
 _MOST_AT_ONCE, _MOST_THOROUGH = 8, 12  # distances in one round; more would mostly be wasted
 _CHEAP_VERIFIED, _CHEAP_ROUGH = 8, 4  # the least distances, where nodes go side by side anyway
 _SLOPE_NOISE, _VALUE_NOISE = 1e-3, 1e-6  # relative and absolute: no change of slope so small counts
+_FAR = 1.5  # times a Gaussian's reach, past which a few units may be given up
 _SIDES = np.array([[-1.0], [1.0]])
 
 
@@ -149,7 +150,11 @@ def follow(
             for a in (z, value, drop)
         )
         more = (drop[1] < depth) | (thorough & ((drop[1] < _VALLEY) | (last[1] > last[0])))
-        going, done = jnp.any(more & alive) & (z[1, 0, 0] < farthest), done + count
+        more, distance, done = more & alive, z[1, 0, 0], done + count
+        if thorough is False and task.spare:  # an infinite reach gives a unit up
+            few = (jnp.sum(more) <= task.stragglers) & (distance > _FAR * jnp.sqrt(2 * depth))
+            more, reach = more & ~few, jnp.where(more & few, jnp.inf, reach)
+        going = jnp.any(more) & (distance < farthest)
         wanted = jnp.where(going, jnp.maximum(wanted, done + 1 + done // 4), wanted)
         return done, wanted, last, risen, reach, restart
 

@@ -38,9 +38,8 @@ def _errors(part: BoundModel, params: Values, centre: Point) -> dict[str, Any]:
     else:
         inputs, values = traced.select(Aspect.VALUE, part.effects), effects.modes(part, params)
     function, point = part.function(inputs, errors), {**params, **values}
-    xp, run = (
-        (jnp, function) if is_traced((function, list(point.values()))) else (np, function.on_host)
-    )
+    concrete = not is_traced((function, *point.values()))
+    xp, run = (np, function.on_host) if concrete else (jnp, function)
     found = run(point)
     return {name: xp.where(traced.masked(name), 0, xp.nan_to_num(found[name])) for name in found}
 

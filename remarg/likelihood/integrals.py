@@ -192,8 +192,8 @@ class Integrals:
         result, sums = function(marginal, True)
         arrays = list(map(np.asarray, result[:3]))
         hard = np.flatnonzero(~arrays[2][: len(self._integrated)])
-        # Subjects are given up twice: before the first sum, and after the last.
-        if verify and self._sets is not None and 0 < len(hard) <= 2 * marginal.spare:
+        # Subjects are given up before the first sum and after the last, and a few before either.
+        if verify and self._sets is not None and 0 < len(hard) <= 3 * marginal.spare:
             table = take(self._sets, self._integrated[hard], sizes.doubled)
             alone = self.marginal_on(table, np.asarray(marginal.multipliers)[hard])
             second, more = function(replace(alone, unowned=None), False)
