@@ -27,7 +27,6 @@ _SADDLE = -1e-3  # a relative curvature that is negative beyond the error of the
 # Within this distance, an ascent stands in for the last Newton steps, and so runs to this gain.
 _LAST_STEPS, _LAST_GAIN = 0.1, 1e-8
 _STALLED = 1e-6  # a round that gains less has met a maximum or a flat direction
-_RUNAWAY = 18  # on a log scale: the square of exp(-18) is lost in rounding
 _UNSETTLED = 0.3  # of the longest step: the coordinates that a failure to converge names
 
 # How far two rules may differ. In value: enough for the gradient to lead the right way, in all and
@@ -139,7 +138,7 @@ def _on_curvature_rule(search: Search) -> Iterator[None]:
 def _curvature_holds(search: Search) -> bool:
     """Confirm the curvature at this point, or else measure it again; tell whether it is final."""
     with _on_curvature_rule(search):
-        if misfit(search) <= _GOOD_MISFIT:
+        if search.objective.is_large and misfit(search) <= _GOOD_MISFIT:
             return True
     # The curvature changes from place to place, so it must be taken at the optimum itself.
     search.newton(_CLOSER)
@@ -185,8 +184,7 @@ def _unconverged(search: Search) -> FitError:
     curvature = search.curvature
     step = np.abs(search.step) / np.maximum(curvature.conditional_errors, TINY)
     # A scale that has run off towards zero spoils every other coordinate's step.
-    runaway = search.bounded & search.free & (np.abs(search.point.z) > _RUNAWAY)
-    which = runaway if runaway.any() else step >= _UNSETTLED * step.max()
+    which = search.runaway if search.runaway.any() else step >= _UNSETTLED * step.max()
     return FitError(
         f"The fit did not converge in {search.objective.describe(which)}. The "
         "likelihood may have no maximum, or no single one. Give starting values with `start=`, "

@@ -16,7 +16,7 @@ _INFLATED = 0.01  # of the largest inflation: the coordinates that share in that
 # Standard errors on a log or logit scale: one that leaves the whole support plausible, and so calls
 # for a look at the limit, and one that no identified parameter has.
 _WILD, _UNIDENTIFIED = 30.0, 300.0
-_QUADRATIC = 0.05  # a smaller `misfit` proves the curvature, so that no direction can be flat
+_QUADRATIC = 0.2  # a flat direction would give a `misfit` near 1, so a smaller one rules it out
 _NO_FALL = 0.02  # at two standard errors, where a quadratic would have fallen by 2
 _MOST_BOUNDED_MOVE = 3  # on a log or logit scale; a longer move would cause a fall by itself
 _STATIONARY = 0.05  # standard errors; farther from the optimum, one side may rise for that reason
@@ -28,6 +28,13 @@ _ASYMMETRY = 10  # discounts a one-sided error, since the cubic term that makes 
 
 def _hold_or_refuse(search: Search, flat: np.ndarray) -> None:
     if not hold_at_limit(search, flat):
+        # A scale whose log still has a slope so far out makes every other coordinate look flat.
+        if (rising := search.runaway & (np.abs(search.point.gradient) > 1)).any():
+            raise FitError(
+                f"The likelihood has no maximum: it grows without bound in "
+                f"{search.objective.describe(rising)}, as when the model fits some rows exactly. "
+                "Simplify the model, or use fit_map with proper priors."
+            )
         raise FitError(
             f"The data do not identify {search.objective.describe(flat)}: the likelihood is flat "
             "in some direction. Drop or fix a redundant parameter, or use fit_map with proper "
@@ -89,10 +96,10 @@ def misfit(search: Search) -> float:
     """Return how wrongly the curvature predicts the gradient about one standard error away.
 
     This costs two gradients, where a new curvature costs one for each parameter. It is infinite
-    unless the objective is large and well determined, and so can be taken to be quadratic.
+    unless the objective is well determined, and so can be taken to be quadratic.
     """
     root, errors = search.curvature.root, search.curvature.errors
-    if not search.objective.is_large or not root.size or np.any(errors[search.bounded] > WEAK):
+    if not root.size or np.any(errors[search.bounded] > WEAK):
         return np.inf
     # Every parameter moves, and by uneven amounts, so that errors do not cancel. The cosine turns
     # by the golden angle, and so never repeats.

@@ -61,7 +61,7 @@ def _refuse_separation(estimates: Estimates) -> None:
         return
     start = starting_point(estimates.part, estimates.space)
     for covariance in covariances(estimates.part, estimates.space, start):
-        running -= set(np.flatnonzero(covariance.coordinates(start)).tolist())
+        running -= set(np.flatnonzero(covariance.columns).tolist())
     if running and np.mean(infinite := estimates.infinite(estimates.shown) != 0) >= 1 / 2:
         rising = ", ".join(np.array(list(estimates.entries))[infinite][:MOST_NAMED])
         raise FitError(

@@ -22,6 +22,7 @@ FAR_STEPS, NEAR_STEPS = 60, 30
 _NEWTON_STEPS, _CONTRACTION = 8, 0.6  # a step that shrinks less shows that the curvature is stale
 _ROUGHNESS = 0.5  # by which a cheap rule's value may fall on a step that its gradient favours
 _SADDLE_STEPS = (1, -1, 0.2, -0.2)  # standard errors; a long one leaves the saddle soonest
+_RUNAWAY = 18  # on a log scale: the square of exp(-18) is lost in rounding
 LEVEL = 1e-7  # a change in the objective below this is rounding
 
 
@@ -68,6 +69,11 @@ class Search:
     @property
     def free(self) -> np.ndarray:
         return self.at_boundary == 0
+
+    @property
+    def runaway(self) -> np.ndarray:
+        """Which scales have run off towards 0 or infinity."""
+        return self.bounded & self.free & (np.abs(self.point.z) > _RUNAWAY)
 
     @property
     def step(self) -> np.ndarray:

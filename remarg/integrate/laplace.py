@@ -29,6 +29,7 @@ from remarg.ir.pytree import record, static
 
 # Squared distances from the mode, in sds. Laplace's value moves with the point to first order.
 _LAPLACE_TOLERANCE, _HERMITE_TOLERANCE = 1e-9, 1e-7
+_NARROW = 1e-4  # an sd at which rounding leaves an error of 1e-16 over its square in the gradient
 _NORMAL_BITS = 12  # 4,096 Sobol points match a normal law to about a part in a thousand
 _HALF_LOG_TAU = 0.5 * np.log(2 * np.pi)
 
@@ -62,10 +63,14 @@ class _Simplex:
     def count(self) -> int:
         return len(self.centre) + 1
 
+    @property
+    def corners(self) -> Array:
+        """The points for a standard normal, by row."""
+        return jnp.asarray(np.sqrt(self.count) * helmert(self.count).T)
+
     def node(self, k: Array) -> tuple[Array, Array]:
-        corners = jnp.asarray(np.sqrt(self.count) * helmert(self.count).T)
         weight = jnp.full(self.centre.shape[1], 1 / self.count)
-        return self.centre + unrolled.times(self.root, corners[k][:, None]), weight
+        return self.centre + unrolled.times(self.root, self.corners[k][:, None]), weight
 
 
 def _checked(value: Array, mode: Point, found: Array) -> Integral:
@@ -179,15 +184,39 @@ class Joint(Integrator):
         if not self.quadratic or self.design is not None:
             return self._integral(task, *self._place(task))
         frozen = lax.stop_gradient(task)
-        mode, gaussian, found = self._place(frozen)
-        result, grid = self._integral(frozen, mode, gaussian, found), _Simplex(mode, gaussian.root)
-        block = Block(*jax.vmap(grid.node)(jnp.arange(grid.count)))
-        # The mode is rounded, and a residual sd near 0 magnifies that in the gradient. Letting the
-        # points move with the mode takes the error out again, since the value is stationary there.
-        slope = task.heavy(jax.grad(lambda x: task.log_density(x).sum()))(mode)
-        step = gaussian.newton(slope)[0]
-        grid = replace(grid, centre=mode + (step - lax.stop_gradient(step)))
-        return result._replace(value=with_gradient(task, grid, result.value, mode, block))
+        grid, gaussian, offset = self._simplex(frozen)
+        result = self._integral(frozen, grid.centre, gaussian, gaussian.definite)
+        points, weights = jax.vmap(grid.node)(jnp.arange(grid.count))
+        block = Block(points, weights * (1 + grid.corners @ offset))
+        return result._replace(value=with_gradient(task, grid, result.value, grid.centre, block))
+
+    def _simplex(self, task: Task) -> tuple[_Simplex, Curvature, Array]:
+        """Return a Gaussian integrand's simplex, its curvature, and its mean from the centre.
+
+        That offset is only rounding, but a residual sd near 0 magnifies it in the gradient. It is
+        then found from the mean slope at the corners, so that their weights can make up for it.
+        """
+
+        def step(state: tuple[Array, _Simplex, Curvature, Array]) -> tuple[Any, ...]:
+            k, grid, _, offset = state  # the first step is at 0, and the rest at the corners
+            _, slope, gaussian = self._examine(task, grid.node(jnp.maximum(k - 1, 0))[0])
+            mode = jnp.where(k == 0, gaussian.newton(slope)[0], grid.centre)
+            offset += (k > 0) * unrolled.transposed_times(gaussian.root, slope) / grid.count
+            return k + 1, _Simplex(mode, gaussian.root), gaussian, offset
+
+        def unfinished(state: tuple[Array, _Simplex, Curvature, Array]) -> Array:
+            k, grid, *_ = state
+            narrow = unrolled.diagonal(grid.root) < _NARROW * (1 + jnp.abs(grid.centre))
+            return (k == 0) | (jnp.any(narrow) & (k <= grid.count))
+
+        zeros, root = self._filled(0.0), jnp.zeros((self.dim, self.dim, self.size))
+        blank = (
+            jnp.array(0),
+            _Simplex(zeros, root),
+            Curvature(root, zeros[0], zeros[0] > 0),
+            zeros,
+        )
+        return lax.while_loop(unfinished, step, blank)[1:]
 
     def _integral(
         self, task: Task, mode: Point, gaussian: Curvature | Bordered, found: Array

@@ -11,24 +11,27 @@ unconstrained parameters, which a fit can read and can solve for a new start.
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy.optimize import least_squares
 
-from remarg.backend.function import extract
 from remarg.frontend.sites import Aspect, Key
 from remarg.ir.graph import Graph, Var
 from remarg.likelihood.bound import BoundModel
 from remarg.likelihood.parameters import Space, flatten, unremarkable
 from remarg.proof.degree import degrees
 from remarg.proof.grouping import Factor
+from remarg.proof.units import Role
 
+_SUBJECTS = 1000  # enough to whiten a design, which need not be exact
 _MOST_EFFECTS = 8  # of one unit; past this, solving for a covariance costs more than a fit
 _STEP = 1e-7  # of a difference; a covariate far from 0 makes a coordinate that sensitive
 _SAME = 1e-6  # a relative difference between two values of A that rounding may explain
 _MOST_CONDITION = 1e13  # past this, the columns of the design are collinear to within rounding
 _LEAST_VARIANCE = 1e-300  # stands for 0 under a logarithm
 _TRIAL_MOVE, _UNMOVED = 0.3, 1e-3  # of a coordinate, and of the logarithm if it is no part of that
+_FIRST_STEP = 5.0  # of the solver; the logs are nearly linear in the coordinates, so it may be long
 _SOLVER_LIMITS = {"gtol": 1e-7, "max_nfev": 30}  # the solution is only a start, and may not exist
 _LEAST_SLOPE = 0.1  # bounds the move of a coordinate that hardly changes the covariance
 # Widening adds this share of the largest eigenvalue, which is taken to be at least the second.
@@ -62,7 +65,8 @@ def _slopes(function: Function, z: np.ndarray, axes: np.ndarray) -> np.ndarray:
 def _predictors(graph: Graph, sources: list[Var], terms: list[Var]) -> list[Var]:
     """Return the linear functions of the sources that go into the terms' nonlinear steps."""
     degree = degrees(graph, sources)
-    curved = [op for op in graph.needed(terms, sources) if degree.get(op.outputs[0], 0) > 1]
+    steps = [op for op in graph.needed(terms, sources) if op.name not in ("add", "sub")]
+    curved = [op for op in steps if degree.get(op.outputs[0], 0) > 1]
     return list(dict.fromkeys(var for op in curved for var in op.inputs if degree.get(var) == 1))
 
 
@@ -92,6 +96,7 @@ class Covariance:
     loadings: Function
     q: np.ndarray
     r: np.ndarray
+    start: np.ndarray
     candidates: np.ndarray
 
     def log(self, z: np.ndarray) -> np.ndarray:
@@ -102,18 +107,19 @@ class Covariance:
         vectors, values, _ = np.linalg.svd(root)
         return (vectors * 2 * np.log(np.maximum(values, np.sqrt(_LEAST_VARIANCE)))) @ vectors.T
 
-    def coordinates(self, z: np.ndarray) -> np.ndarray:
-        """Tell which coordinates move the covariance, and not just the mean."""
-        moved = [self.log(z + _TRIAL_MOVE * axis) for axis in np.eye(len(z))[self.candidates]]
-        found = self.candidates.copy()
-        found[self.candidates] = [not np.allclose(log, self.log(z), atol=_UNMOVED) for log in moved]
+    @cached_property
+    def columns(self) -> np.ndarray:
+        """Which coordinates move the covariance, and not just the mean."""
+        found, log = self.candidates.copy(), self.log(self.start)
+        moved = self.start + _TRIAL_MOVE * np.eye(len(found))[found]
+        found[self.candidates] = [not np.allclose(self.log(z), log, atol=_UNMOVED) for z in moved]
         return found
 
-    def solved(self, z: np.ndarray, columns: np.ndarray, log: np.ndarray) -> np.ndarray:
-        """Move some coordinates until the covariance has this logarithm, as nearly as it can."""
+    def solved(self, z: np.ndarray, log: np.ndarray) -> np.ndarray:
+        """Return a point at which the covariance has this logarithm, as nearly as it can."""
         # In the model's own terms the parameters act almost linearly. In whitened ones they would
         # have to follow the narrow ridge that this is meant to avoid.
-        axes = np.eye(len(z))[columns]
+        z, axes = np.where(self.columns, self.start, z), np.eye(len(z))[self.columns]
         root = np.linalg.solve(self.r, _matrix_function(np.exp, log / 2))
 
         def misfit(z: np.ndarray) -> np.ndarray:
@@ -124,16 +130,17 @@ class Covariance:
             lambda step: misfit(z + step @ axes),
             np.zeros(len(axes)),
             lambda step: _slopes(misfit, z + step @ axes, axes),
+            x_scale=_FIRST_STEP,
             **_SOLVER_LIMITS,
         )
         return z + found.x @ axes
 
-    def root(self, z: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        """Guess a root of the sampling covariance of some coordinates.
+    def root(self, z: np.ndarray) -> np.ndarray:
+        """Guess a root of the sampling covariance of its coordinates.
 
         Each column changes the logarithm by 1 / sqrt(units), which is about its standard error.
         """
-        _, values, vectors = np.linalg.svd(_slopes(self.log, z, np.eye(len(z))[columns]))
+        _, values, vectors = np.linalg.svd(_slopes(self.log, z, np.eye(len(z))[self.columns]))
         values = np.pad(values, (0, len(vectors) - len(values)))
         return vectors.T / np.maximum(values, _LEAST_SLOPE) / np.sqrt(self.units)
 
@@ -146,23 +153,25 @@ class Covariance:
 
 def _covariance(part: BoundModel, space: Space, factor: Factor, z: np.ndarray) -> Covariance | None:
     """Return None unless the parameters set a covariance of effects on a fixed design."""
-    traced, graph, effects = part.traced, part.traced.graph, effect_coordinates(part, factor.sites)
-    steps = list(part.table.unit_steps(factor.sites))
-    terms = [part.table.terms[i].var for i in part.rows.owners]
+    table = part.integrals.subsample(_SUBJECTS)
+    traced, graph, effects = table.traced, table.graph, effect_coordinates(part, factor.sites)
+    steps = list(table.unit_steps(factor.sites))
+    terms = [table.terms[i].var for i in table.numbers([Role.DATA]) if table.terms[i].units]
     outputs = _predictors(graph, list(effects.values()), terms)
     if not outputs or not 0 < len(steps) <= _MOST_EFFECTS:
         return None
-    free = traced.select(Aspect.FREE, space.names)
-    predictors = extract(graph, {**free, **effects}, dict(enumerate(outputs)), free.values())
+    predictors = table.function(effects, dict(enumerate(outputs)))
     points = [{key: 0 * step for key, step in steps[0].items()}, *steps]
 
     def loadings(z: np.ndarray) -> np.ndarray:
-        found = [predictors.on_host({**space.split(z), **point}) for point in points]
+        params = space.params(z)
+        found = [predictors.on_host({**params, **point}) for point in points]
         origin, *moved = (flatten(arrays.values()) for arrays in found)
         return np.stack(moved, axis=1) - origin[:, None]
 
     # A residual sd scales the predictors too, but is also used apart from them.
-    apart = {var for op in graph.needed(terms, outputs) for var in op.inputs}
+    observed = [table.terms[i].var for i in table.numbers([Role.DATA])]
+    apart = {var for op in part.table.graph.needed(observed, outputs) for var in op.inputs}
     candidates = np.array([traced.vars[Aspect.VALUE, n] not in apart for n in space.sites], bool)
     here, there = loadings(z), loadings(z + candidates * unremarkable(len(z)))
     if not np.isfinite(here + there).all() or np.allclose(here, there, rtol=_SAME, atol=0):
@@ -171,7 +180,8 @@ def _covariance(part: BoundModel, space: Space, factor: Factor, z: np.ndarray) -
     same_design = np.linalg.norm(there - q @ (q.T @ there)) < _SAME * np.linalg.norm(there)
     if not same_design or len(here) < len(steps) or np.linalg.cond(r) > _MOST_CONDITION:
         return None
-    return Covariance(factor.size, loadings, q / np.sqrt(len(q)), r / np.sqrt(len(q)), candidates)
+    scale = np.sqrt(len(q))
+    return Covariance(factor.size, loadings, q / scale, r / scale, z, candidates)
 
 
 def covariances(

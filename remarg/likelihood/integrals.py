@@ -114,6 +114,13 @@ class Integrals:
     def _sets(self) -> RowSets | None:
         return None if self.stand_in else row_sets(self.table, self.terms)
 
+    def subsample(self, count: int) -> TermTable:
+        """Return the table of about `count` subjects, evenly spaced, if it can be cut."""
+        step = self.table.subjects // count
+        if self._sets is None or step < 2:
+            return self.table
+        return take(self._sets, np.arange(0, self.table.subjects, step), int)
+
     @cached_property
     def _is_long(self) -> bool:
         return self._sets is not None and max(map(len, self._sets.subjects.values())) >= _MANY_ROWS
