@@ -13,6 +13,7 @@ from remarg.fitting.profile import profile
 from remarg.fitting.ratio_test import lr_test
 from remarg.fitting.result import Fit
 from remarg.fitting.variant_fits import compare_fits, fit_variant
+from remarg.fitting.wald import wald_test
 from remarg.integrate.fixed_rules import GaussHermite, Laplace
 from remarg.likelihood.handler import marginalize
 from remarg.likelihood.likelihood import Likelihood, combine
@@ -58,4 +59,5 @@ __all__ = [
     "profile",
     "simulate",
     "to_arviz",
+    "wald_test",
 ]

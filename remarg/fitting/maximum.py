@@ -8,8 +8,8 @@ from contextlib import suppress
 
 import numpy as np
 from jax.typing import ArrayLike
-from tqdm.auto import tqdm
 
+from remarg.backend.progress import progress
 from remarg.errors import FitError, StructureError
 from remarg.fitting.convergence import NEAR, approach, finish, repeat
 from remarg.fitting.estimates import Estimates, jacobian
@@ -27,7 +27,6 @@ from remarg.likelihood.likelihood import Likelihood
 from remarg.likelihood.parameters import Space, starting_point
 from remarg.likelihood.total import Total
 
-_QUIET_SECONDS = 5  # a shorter fit shows no progress bar
 _NEAR_IF_LARGE = 2.0  # standard errors; a large objective is still quadratic that far out
 _NEGLIGIBLE_STEP = CLOSE / 10  # standard errors; a shorter last step is not worth taking
 _PROBES = (1e-9, 0.1)  # moves off the start, where a gradient may vanish by symmetry alone
@@ -71,12 +70,14 @@ def _refuse_separation(estimates: Estimates) -> None:
         )
 
 
-def _maximise(objective: Objective, start: object = None) -> Search:
+def _maximise(
+    objective: Objective, start: object = None, progress_bar: bool | None = False
+) -> Search:
     """Return a finished search, or raise `FitError` or `AccuracyError`."""
     total, space = objective.total, objective.space
     z, tries = starting_point(objective.part, space, start), form.starts(objective.part)
     restarts, close = Restarts(total, z), _NEAR_IF_LARGE if objective.is_large else NEAR
-    objective.bar = tqdm(desc="fitting", unit=" evaluations", delay=_QUIET_SECONDS, leave=False)
+    objective.bar = progress("fitting", progress_bar)
     try:
         search = rough_searches(objective, z, tries, prior_centre(space) if tries > 1 else None)[0]
         if not search.point.gradient.all():
@@ -144,6 +145,7 @@ def fit(
     robust: bool = False,
     reml: str | Iterable[str] = (),
     names: tuple[str, ...] | None = None,
+    progress_bar: bool | None = None,
 ) -> Fit:
     """Fit the named sites, or all that there are."""
     part = require_likelihood(lik)
@@ -153,7 +155,7 @@ def fit(
         form.require_integrated(part, names)
     fixed = _reml_sites(part, space, reml) if reml else ()
     objective = objective_of(lik, space, method, fixed)
-    search = _maximise(objective, start)
+    search = _maximise(objective, start, progress_bar)
     point, root = search.point, search.curvature.root
     if robust:
         root = _sandwich(search)
@@ -196,6 +198,7 @@ def fit_ml(
     start: Mapping[str, ArrayLike] | None = None,
     robust: bool | None = None,
     reml: str | Iterable[str] = (),
+    progress_bar: bool | None = None,
 ) -> Fit:
     """Maximise the marginal likelihood.
 
@@ -212,6 +215,8 @@ def fit_ml(
     reml : str or iterable of str, optional
         For a Gaussian model, the sites of the fixed coefficients: integrate them out too, under a
         flat prior, as ``lmer`` does by default.
+    progress_bar : bool, optional
+        Whether to show one. By default, only on a terminal or in a notebook.
 
     Returns
     -------
@@ -241,10 +246,16 @@ def fit_ml(
     0.21 (0.13)
     """
     require_likelihood(lik)
-    return fit(lik, "ML", start, lik.parts.weighted if robust is None else robust, reml)
+    robust = lik.parts.weighted if robust is None else robust
+    return fit(lik, "ML", start, robust, reml, progress_bar=progress_bar)
 
 
-def fit_map(lik: Likelihood, *, start: Mapping[str, ArrayLike] | None = None) -> Fit:
+def fit_map(
+    lik: Likelihood,
+    *,
+    start: Mapping[str, ArrayLike] | None = None,
+    progress_bar: bool | None = None,
+) -> Fit:
     """Find the posterior mode on the constrained scale, with no Jacobian, as `AutoDelta` does.
 
     Parameters
@@ -253,6 +264,8 @@ def fit_map(lik: Likelihood, *, start: Mapping[str, ArrayLike] | None = None) ->
         A marginal model, bound to its data.
     start : dict of str to array_like, optional
         Constrained starting values for some or all sites. None are needed.
+    progress_bar : bool, optional
+        Whether to show one. By default, only on a terminal or in a notebook.
 
     Returns
     -------
@@ -276,4 +289,4 @@ def fit_map(lik: Likelihood, *, start: Mapping[str, ArrayLike] | None = None) ->
     >>> print(fit.method, f"{fit.params['beta']:.2f}")
     MAP 0.21
     """
-    return fit(lik, "MAP", start)
+    return fit(lik, "MAP", start, progress_bar=progress_bar)

@@ -13,13 +13,14 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
+from remarg.backend.progress import progress
 from remarg.errors import FitError, StructureError
 from remarg.fitting.ascent import FINE_GAIN, ascend
 from remarg.fitting.curvature import shortened
 from remarg.fitting.estimates import Function, jacobian
 from remarg.fitting.maximum import objective_of
 from remarg.fitting.result import Fit, quantile, require_fit
-from remarg.frontend.call import unknown_site
+from remarg.fitting.wald import named_entries
 from remarg.likelihood.noted_table import NotedTable
 from remarg.likelihood.total import Point
 
@@ -117,7 +118,11 @@ class _Profiler:
 
 
 def profile(
-    fit: Fit, names: str | Iterable[str] | None = None, level: float = 0.95
+    fit: Fit,
+    names: str | Iterable[str] | None = None,
+    level: float = 0.95,
+    *,
+    progress_bar: bool | None = None,
 ) -> pd.DataFrame:
     """Tabulate profile-likelihood intervals, which suit variances better than Wald intervals do.
 
@@ -129,6 +134,8 @@ def profile(
         Sites, or rows of ``fit.summary()`` such as "beta[age]". By default, every row.
     level : float, optional
         The confidence level, between 0 and 1.
+    progress_bar : bool, optional
+        Whether to show one. By default, only on a terminal or in a notebook.
 
     Returns
     -------
@@ -155,12 +162,7 @@ def profile(
         raise StructureError("A weighted likelihood has no profile interval. Use fit.summary().")
     estimates, root = fit.estimates, quantile(level)
     rows, shown = estimates.entries, estimates.shown
-    names = rows if names is None else names
-    asked = [str(names)] if isinstance(names, str) or not np.iterable(names) else list(names)
-    known = dict.fromkeys([*(site for site, _ in rows.values()), *rows])
-    for name in asked:
-        if name not in known:
-            raise unknown_site(name, known, "parameter")
+    asked = named_entries(fit, list(rows) if names is None else names)
     profiler, values, errors = _Profiler(fit), shown(estimates.z), estimates.errors(shown)
     scales = np.where(np.isnan(errors), np.abs(shown(profiler.start) - values), errors)
 
@@ -170,9 +172,8 @@ def profile(
         return scales[row] * profiler.limit(lambda z: shown(z)[row] / scales[row], wanted)
 
     table = {}
-    for row, (label, (site, _)) in enumerate(rows.items()):
-        if label in asked or site in asked:
-            value = values[row]
-            table[label] = [value, min(value, limit(row, -root)), max(value, limit(row, root))]
+    for label, row in progress("profiling", progress_bar, asked.items()):
+        value = values[row]
+        table[label] = [value, min(value, limit(row, -root)), max(value, limit(row, root))]
     result = NotedTable(list(table.values()), list(table), ["estimate", "lower", "upper"])
     return result.noted([f"{100 * level:g}% profile-likelihood intervals."])

@@ -48,7 +48,11 @@ def _require_bounded(parts: Parts, names: tuple[str, ...]) -> None:
 
 
 def fit_variant(
-    lik: Likelihood, variant: str, *, effects: Mapping[str, ArrayLike] | None = None
+    lik: Likelihood,
+    variant: str,
+    *,
+    effects: Mapping[str, ArrayLike] | None = None,
+    progress_bar: bool | None = None,
 ) -> Fit:
     """Maximise a likelihood that does not integrate the effects out.
 
@@ -61,6 +65,8 @@ def fit_variant(
         out of the fit. "complete" maximises over the effects too, or holds them at `effects`.
     effects : dict of str to array_like, optional
         The effects' values by site, such as the true ones of a simulation. Only for "complete".
+    progress_bar : bool, optional
+        Whether to show one. By default, only on a terminal or in a notebook.
 
     Returns
     -------
@@ -95,7 +101,7 @@ def fit_variant(
     names, joint = _influential(parts), variant == "complete" and effects is None
     if joint:
         _require_bounded(parts, names)
-    result = fit(Likelihood(parts), _METHODS[variant], names=names)
+    result = fit(Likelihood(parts), _METHODS[variant], names=names, progress_bar=progress_bar)
     if joint and result.boundary:
         raise FitError(
             f"The complete-data likelihood has no maximum: it rises as "
@@ -105,7 +111,10 @@ def fit_variant(
 
 
 def compare_fits(
-    lik: Likelihood, *, effects: Mapping[str, ArrayLike] | None = None
+    lik: Likelihood,
+    *,
+    effects: Mapping[str, ArrayLike] | None = None,
+    progress_bar: bool | None = None,
 ) -> pd.DataFrame:
     """Tabulate the marginal, plug-in and complete-data estimates, each with its standard errors.
 
@@ -115,6 +124,8 @@ def compare_fits(
         A marginal model, bound to its data.
     effects : dict of str to array_like, optional
         The true effects of a simulation, by site. The fit that knows them is then added.
+    progress_bar : bool, optional
+        Whether to show one. By default, only on a terminal or in a notebook.
 
     Returns
     -------
@@ -135,12 +146,14 @@ def compare_fits(
     >>> table.xs("estimate", axis=1, level=1).loc["beta"].round(2).to_dict()
     {'marginal': 0.21, 'plug_in': 0.1, 'complete': nan}
     """
-    columns, notes = {"marginal": fit_ml(lik).summary()[["estimate", "se"]]}, []
+    marginal = fit_ml(lik, progress_bar=progress_bar)
+    columns, notes = {"marginal": marginal.summary()[["estimate", "se"]]}, []
     variants = [("plug_in", "plug_in", None), ("complete", "complete", None)]
     known = [] if effects is None else [("known_effects", "complete", effects)]
     for name, variant, held in [*variants, *known]:
         try:
-            columns[name] = fit_variant(lik, variant, effects=held).summary()[["estimate", "se"]]
+            other = fit_variant(lik, variant, effects=held, progress_bar=progress_bar)
+            columns[name] = other.summary()[["estimate", "se"]]
         except RemargError as error:
             columns[name] = columns["marginal"] * np.nan
             notes.append(f"{name}: {error}")

@@ -53,12 +53,13 @@ def as_array(value: object) -> AnyArray:
 
 def is_table(value: object) -> TypeGuard[pd.DataFrame]:
     """Tell whether a value is a data frame of pandas or polars."""
-    return hasattr(type(value), "to_numpy") and hasattr(type(value), "columns")
+    kind = value.__class__  # which sees through a proxy, such as formulaic's model matrix
+    return hasattr(kind, "to_numpy") and hasattr(kind, "columns")
 
 
 def is_column(value: object) -> TypeGuard[pd.Series]:
     """Tell whether a value is a column of pandas or polars, or a masked array."""
-    kind = type(value)
+    kind = value.__class__
     listed = hasattr(kind, "to_numpy") and hasattr(kind, "dtype") and hasattr(kind, "__len__")
     return listed or np.ma.isMaskedArray(value)
 

@@ -115,6 +115,6 @@ class Copier:
 
 def snapshot(data: Any) -> object:
     """Return an array, a column or a table that no later edit of the original can change."""
-    if hasattr(type(data), "iloc"):  # pandas 2 shares the values of a shallow copy
+    if hasattr(data.__class__, "iloc"):  # pandas 2 shares the values of a shallow copy
         return data.copy()
     return data if isinstance(data, jax.Array) else copy.copy(data)
