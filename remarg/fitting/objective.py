@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 from remarg.errors import FitError
 from remarg.fitting.restricted import Restricted
 from remarg.integrate.rule import Rule
+from remarg.likelihood import form
 from remarg.likelihood.total import Point, Total
 
 MOST_NAMED = 8  # parameters in one message, which must stay readable
@@ -30,7 +31,7 @@ class Objective:
     size
         The number of independent pieces of information, roughly.
     bounded
-        Which coordinates belong to a constrained parameter, and so are on a log or logit scale.
+        Which coordinates are on a log or logit scale, through a constraint or in the model itself.
     bar
         A progress bar that counts the evaluations, if one is wanted.
     """
@@ -45,7 +46,8 @@ class Objective:
                 "SVI."
             )
         self.rules, self.size, self.is_large = total.rules, total.size, total.size >= _LARGE
-        self.bounded = self.space.bounded(self.part)
+        logs = np.isin(self.space.sites, form.log_scales(self.part))
+        self.bounded = self.space.bounded(self.part) | logs
         self.restricted = Restricted(total, np.isin(self.space.sites, reml)) if reml else None
         self.bar: tqdm | None = None
 

@@ -12,8 +12,10 @@ from remarg.ir.graph import Graph, Var
 from remarg.likelihood.bound import BoundModel
 from remarg.proof.concavity import is_concave
 from remarg.proof.degree import degrees
+from remarg.proof.predictors import predictor
 from remarg.proof.units import Role
 
+_SUBJECTS = 20  # enough to show the form of a program
 _PERIODIC = ("sin", "cos", "tan")
 _CURVES = ("exp", "expm1", "logistic", "pow", "tanh")  # what nonlinear means are made of
 _FEW_ELEMENTS = 300_000  # up to this much work in an evaluation, further starts cost little
@@ -48,6 +50,16 @@ def _predictors(graph: Graph, sources: Collection[Var], terms: list[Var]) -> set
     return found
 
 
+def _sees_one_predictor(part: BoundModel) -> bool:
+    """Tell whether each row depends on its effects through one linear combination of them."""
+    table = part.integrals.subsample(_SUBJECTS)
+    effects = list(table.traced.select(Aspect.VALUE, part.effects).values())
+    if sum(map(table.graph.size, effects)) <= table.subjects:
+        return True
+    terms = [term.var for term in table.terms if term.role is Role.DATA and term.units]
+    return all(predictor(table.graph, effects, var) is not None for var in terms)
+
+
 def starts(part: BoundModel) -> int:
     """Return how many starts a search deserves: one, if the model has the form of a GLMM."""
     traced, graph, terms = part.traced, part.traced.graph, _terms(part, Role.DATA)
@@ -63,6 +75,7 @@ def starts(part: BoundModel) -> int:
     is_glmm = (
         len(_predictors(graph, sources, terms)) <= 1
         and all(graph.size(var) <= sum(map(graph.size, parameters)) for var in curves)
+        and _sees_one_predictor(part)
         and not any(op.name in _PERIODIC for op in ops)
         and not (integrators and traced.select(Aspect.CODE, part.effects))
     )
@@ -70,6 +83,14 @@ def starts(part: BoundModel) -> int:
     for integrator in integrators:
         work *= _NODES ** min(integrator.dim, _MOST_DIMS)
     return 1 if is_glmm else _MANY_STARTS if work < _FEW_ELEMENTS else _FEW_STARTS
+
+
+def log_scales(part: BoundModel) -> list[str]:
+    """Return the real parameters that are the log or the logit of a bounded quantity."""
+    ops = part.traced.graph.needed(_terms(part, Role.DATA, Role.PRIOR))
+    exponentiated = {op.inputs[0] for op in ops if op.name in ("exp", "logistic")}
+    values = _unconstrained(part, part.named(*FITTED))
+    return [name for name, var in values.items() if var in exponentiated]
 
 
 def posterior_starts(part: BoundModel) -> int:

@@ -103,3 +103,30 @@ def test_the_gradient_holds_when_the_effects_leave_no_noise():
 
     slopes = jax.grad(remarg.marginalize(model, "u").bind().total)({"mean": 0.4, "noise": 1e-8})
     assert slopes["mean"] == approx(np.linalg.solve(covariance, (y - 0.4).T).sum(), abs=1e-3)
+
+
+def test_the_log_of_an_sd_may_be_minus_infinity():
+    y, se = np.array([0.1, -0.2, 0.15, 0.0, -0.05]), np.full(5, 0.5)
+    fit = fitted(Case("log", None, 5, 0, 1).model, None, y, se)
+    assert fit.boundary == ("tau",) and fit.summary().loc["tau", "estimate"] == -np.inf
+    assert fit.log_likelihood == approx(stats.norm.logpdf(y, y.mean(), se).sum(), abs=1e-4)
+    assert fit.se["mean"] == approx(0.5 / np.sqrt(5), rel=1e-3)
+
+
+@pytest.mark.slow
+def test_a_nonlinear_mean_of_several_effects_needs_no_start():
+    rng, hours = np.random.default_rng(0), np.array([0.25, 0.5, 1, 2, 4, 8, 12, 24])
+    truth = {"mean": np.array([-2.3, 0.4, 2.0]), "sd": np.array([0.2, 0.4, 0.2]), "noise": 0.3}
+
+    def curve(logs):
+        out, into, size = jnp.exp(logs).T[..., None]
+        return size * into / (into - out) * (jnp.exp(-out * hours) - jnp.exp(-into * hours))
+
+    def model(y):
+        mean = sample("mean", dist.Normal(np.array([-2, 0, 1]), 1))
+        law = dist.Normal(mean, sample("sd", dist.HalfNormal().expand([3])))
+        u = sample("u", law.expand([10, 3]).to_event(1))
+        sample("y", dist.Normal(curve(u), sample("noise", dist.HalfNormal())), obs=y)
+
+    y = rng.normal(curve(rng.normal(truth["mean"], truth["sd"], (10, 3))), truth["noise"])
+    assert fitted(model, y).log_likelihood > fitted(model, y, start=truth).log_likelihood - 1e-3
