@@ -5,7 +5,7 @@ nodes but the integrand. `width` chooses the nodes in a block, and `over_blocks`
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,8 @@ from jax import Array, lax
 from remarg.backend.hybrid_jit import kernel
 from remarg.integrate.integrator import Task
 from remarg.integrate.passes import LANES, is_tiny, lanes
+
+T = TypeVar("T")
 
 # In coordinates of all units at all nodes of a block: so few that idle nodes cost nothing, so many
 # that numpy is slower than compiling, and as many as memory should hold.
@@ -43,7 +45,7 @@ class Block(NamedTuple):
     shares: Array
 
 
-def width(task: Task, wanted: Any = None) -> int:
+def width(task: Task, wanted: int | Array | None = None) -> int:
     """Return the nodes in a block: all, if that can be known, and else enough for a usual rule."""
     dim, cells = task.integrator.dim, task.integrator.dim * task.integrator.size
     if not isinstance(wanted, int):
@@ -64,16 +66,16 @@ def blank(task: Task, grid: Grid) -> Block:
     return Block(jnp.zeros(points.shape, points.dtype), jnp.zeros((size, task.integrator.size)))
 
 
-def bookkeeping(task: Task, grid: Grid, function: Callable[..., Any]) -> Callable[..., Any]:
+def bookkeeping(task: Task, grid: Grid, function: Callable[..., T]) -> Callable[..., T]:
     """Mark a function of a whole block for compiling, where blocks are large or many."""
     cells = width(task, grid.count) * task.integrator.dim * task.integrator.size
     return kernel(function) if cells > _COMPILED_CELLS or task.integrator.dim > 2 else function
 
 
-def over_blocks(total: Any, size: int, step: Callable[[Array, Array, Any], Any], state: Any) -> Any:
+def over_blocks(total: int | Array, size: int, step: Callable[[Array, Array, T], T], state: T) -> T:
     """Apply `step(numbers, count, state)` to each block. A short one repeats its last number."""
 
-    def each(j: Any, state: Any) -> Any:
+    def each(j: int | Array, state: T) -> T:
         count = jnp.minimum(size, total - j * size).astype(int)
         return step(j * size + jnp.minimum(np.arange(size), count - 1), count, state)
 

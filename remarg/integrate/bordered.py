@@ -50,11 +50,11 @@ class Design:
 
     dims: tuple[int, ...] = static()
     main: int = static()
-    subject: tuple[Any, ...]
+    subject: tuple[np.ndarray, ...]
     place: tuple[Any, ...]
-    unused: Any
-    tiles: Any
-    tile_subject: Any
+    unused: np.ndarray
+    tiles: np.ndarray
+    tile_subject: np.ndarray
 
     @classmethod
     def of(cls, dims: Sequence[int], subject: Sequence[np.ndarray], subjects: int) -> "Design":
@@ -86,11 +86,13 @@ class Design:
     def others(self) -> list[int]:
         return [f for f in range(len(self.dims)) if f != self.main]
 
-    def cells(self, f: int) -> tuple[Array, Array]:
+    def cells(self, f: int) -> tuple[np.ndarray, Array]:
         """Index a (subject, position) array by a factor's (coordinate, unit)."""
         return self.subject[f], self.place[f] + jnp.arange(self.dims[f])[:, None]
 
-    def by_subject(self, values: Array, f: int, how: Any = jax.ops.segment_sum) -> Array:
+    def by_subject(
+        self, values: Array, f: int, how: Callable[..., Array] = jax.ops.segment_sum
+    ) -> Array:
         return how(values, self.subject[f], len(self.unused))
 
 
@@ -142,7 +144,7 @@ def _term_derivatives(terms: Terms, x: Points, dims: Sequence[int]) -> tuple[Any
         point = tuple(a + s[i:j, None] for a, i, j in zip(x, starts, starts[1:], strict=False))
         return [value for value, _ in terms(point)]
 
-    def along(f: Any) -> Any:
+    def along(f: Callable) -> Callable:
         basis = jnp.eye(starts[-1])
         return lambda s: jax.vmap(lambda d: jax.jvp(f, (s,), (d,)), out_axes=(None, 0))(basis)
 

@@ -6,7 +6,6 @@ tail no longer matters.
 
 from dataclasses import replace
 from math import prod
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,13 +17,14 @@ from remarg.integrate.integrator import Integrable, Task
 from remarg.integrate.node_sums import GridIntegrator, Sum, Summed, sum_nodes
 from remarg.integrate.rule import candidates
 from remarg.ir.pytree import record, static
+from remarg.ir.types import AnyArray
 
 FIRST_COUNTS = 32  # the range with which the sum over an unbounded count starts
 _TAIL = 30  # times the mass of a falling last quarter: a generous bound on all that lies beyond
 _PROBES = 24  # from half that range to the budget, so each is under 1.5 times the one before
 
 
-def digits(k: Array, sizes: Any) -> Array:
+def digits(k: Array, sizes: AnyArray | list[Array]) -> Array:
     """Write a node's number in a mixed radix."""
     places = []
     for j in range(len(sizes) - 1):
@@ -37,12 +37,13 @@ def digits(k: Array, sizes: Any) -> Array:
 class Box:
     """Every combination of codes below `sizes`."""
 
-    sizes: Any
+    sizes: AnyArray
 
     @property
-    def count(self) -> Any:
-        fixed = isinstance(self.sizes, np.ndarray)
-        return int(self.sizes.prod()) if fixed else unrolled.over_first(jnp.multiply, self.sizes)
+    def count(self) -> int | Array:
+        if isinstance(self.sizes, np.ndarray):
+            return int(self.sizes.prod())
+        return unrolled.over_first(jnp.multiply, self.sizes)
 
     def node(self, k: Array) -> tuple[Array, Array]:
         return digits(k, self.sizes)[:, None], jnp.ones(())
@@ -116,7 +117,7 @@ class Count(Finite):
             tail = jnp.where((last <= third) & (result.value > -jnp.inf), _TAIL * last, jnp.inf)
             negligible = jnp.all((tail <= task.tol / self.dim) | result.broken)
             needed = lax.cond(
-                negligible, lambda: self._needed(task, result, grid.sizes), lambda: 0 * result.kept
+                negligible, lambda: self._needed(task, result, state[1]), lambda: 0 * result.kept
             )
             tail = jnp.where(needed > 0, jnp.inf, tail)
             short = jnp.any((tail > task.tol / self.dim) & ~result.broken, axis=1)

@@ -7,7 +7,7 @@ derivative needs one more pass over the nodes, and none of the search that place
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,10 @@ from jax.custom_derivatives import SymbolicZero
 
 from remarg.backend import unrolled
 from remarg.integrate import blocks, passes
-from remarg.integrate.blocks import Block
+from remarg.integrate.blocks import Block, Grid
 from remarg.integrate.integrator import Task
+
+T = TypeVar("T")
 
 NEGLIGIBLE = 1e-14  # a node with less of its unit's weight may be left out of a gradient
 _INSENSITIVE = 1e-9  # the change in a log sum when its nodes move by one sd
@@ -27,7 +29,7 @@ Leaves = dict[int, Array]
 
 
 @jax.custom_vjp
-def with_gradient(task: Task, grid: Any, value: Array, anchor: Any, last: Block) -> Array:
+def with_gradient(task: Task, grid: Grid, value: Array, anchor: Array, last: Block) -> Array:
     """Return `value`, the log sum of a task over a grid, with the derivative of that sum.
 
     Parameters
@@ -40,19 +42,19 @@ def with_gradient(task: Task, grid: Any, value: Array, anchor: Any, last: Block)
     return value
 
 
-def _perturbed(tree: Any) -> list[Any]:
+def _perturbed(tree: object) -> list[tuple | None]:
     """Tell which leaves need a derivative. That must stay static, so it is a tree's structure."""
     return [() if leaf.perturbed else None for leaf in jax.tree.leaves(tree)]
 
 
-def _live(tree: Any, wanted: list[Any]) -> Leaves:
+def _live(tree: object, wanted: list[tuple | None]) -> Leaves:
     """Return by position the real leaves that need a derivative."""
     leaves = enumerate(jax.tree.leaves(tree))
     real = {i: a for i, a in leaves if jnp.issubdtype(jnp.result_type(a), jnp.floating)}
     return {i: leaf for i, leaf in real.items() if wanted[i] is not None}
 
 
-def _with(tree: Any, live: Leaves, keep: bool = True) -> Any:
+def _with(tree: T, live: Leaves, keep: bool = True) -> T:
     """Put some leaves in a tree, and keep the others or leave None."""
     leaves, form = jax.tree.flatten(tree)
     return jax.tree.unflatten(
@@ -75,7 +77,7 @@ def _weigh(block: Block, anchor: Array, cotangent: Array) -> tuple[Array, Array]
     return jnp.where(counts[:, None], points, anchor), jnp.where(counts, share * cotangent, 0)
 
 
-def _pull_back(remembered: Any, cotangent: Any) -> tuple[Any, ...]:
+def _pull_back(remembered: Any, cotangent: Array | SymbolicZero) -> tuple[Any, ...]:
     task, grid, value, anchor, last, wanted = remembered
     live = _live((task, grid), wanted)
     if isinstance(cotangent, SymbolicZero) or not live:
@@ -124,12 +126,14 @@ def placed_by(place: Callable[[Task, Array], Placement], task: Task, found: Plac
     return found
 
 
-def _remember_placement(_: Any, *arguments: Any) -> tuple[Placement, Any]:
+def _remember_placement(_: object, *arguments: Any) -> tuple[Placement, Any]:
     task, found = jax.tree.map(lambda leaf: leaf.value, arguments)
     return found, (task, found, _perturbed(arguments[0]))
 
 
-def _pull_back_placement(place: Any, remembered: Any, cotangents: Any) -> tuple[Any, None]:
+def _pull_back_placement(
+    place: Callable[[Task, Array], Placement], remembered: Any, cotangents: Any
+) -> tuple[Any, None]:
     task, (centre, root, _), wanted = remembered
     live = _live(task, wanted)
     by_centre, by_root, by_volume = cotangents = tuple(

@@ -63,7 +63,9 @@ class Placed:
         """Do all the work that does not depend on the points."""
         return replace(self, function=self.function.given(params))
 
-    def __call__(self, points: Points, wanted: Any = None) -> dict[Any, Array]:
+    def __call__(
+        self, points: Points, wanted: list[tuple[int, int]] | None = None
+    ) -> dict[Any, Array]:
         inputs = {slot.key: slot.read(points) for slot in self.slots if slot.depth < len(points)}
         return self.function(inputs, wanted)
 
@@ -146,7 +148,7 @@ class Readout:
     """Arrays to be averaged over the effects, with each element's unit at every integrator."""
 
     placed: Placed
-    units: tuple[dict[Any, Any], ...]
+    units: tuple[dict[int, np.ndarray], ...]
 
     def given(self, params: Values) -> "Readout":
         return replace(self, placed=self.placed.given(params))
@@ -154,5 +156,5 @@ class Readout:
     def __call__(self, points: Points) -> dict[Any, Array]:
         return self.placed(points)
 
-    def owners(self, depth: int) -> dict[Any, Any]:
+    def owners(self, depth: int) -> dict[int, np.ndarray]:
         return self.units[depth]

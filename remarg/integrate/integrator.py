@@ -7,7 +7,7 @@ shape (coordinate, unit).
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,8 @@ from remarg.backend.hybrid_jit import kernel
 from remarg.integrate.rule import Rule, Settings, Use
 from remarg.ir.pytree import record, static
 from remarg.ir.types import Scalar, Values
+
+T = TypeVar("T")
 
 # A bool if it is fixed in the compiled code, and an array if it is an argument of it.
 Flag: TypeAlias = bool | Array
@@ -207,7 +209,7 @@ class Task:
         """Return the hard units if they are few enough to be left out, and otherwise none."""
         return hard & (jnp.sum(hard) <= self.spare) if self.spare else jnp.array(False)
 
-    def heavy(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def heavy(self, function: Callable[..., T]) -> Callable[..., T]:
         """Mark a function of the integrand for compiling, unless it holds whole integrals."""
         return kernel(function) if self.innermost else function
 

@@ -6,6 +6,7 @@ grouping factors together, through the bordered Hessian of `bordered.py`.
 """
 
 from dataclasses import replace
+from types import ModuleType
 from typing import Any, cast
 
 import jax
@@ -26,6 +27,7 @@ from remarg.integrate.mode_search import START, NewtonStep, find_modes
 from remarg.integrate.node_sums import Quantities, sum_nodes
 from remarg.integrate.product import Product, hermite_table
 from remarg.ir.pytree import record, static
+from remarg.ir.types import Scalar
 
 # Squared distances from the mode, in sds. Laplace's value moves with the point to first order.
 _LAPLACE_TOLERANCE, _HERMITE_TOLERANCE = 1e-9, 1e-7
@@ -98,23 +100,25 @@ class Joint(Integrator):
     design: Design | None = None
     points: np.ndarray | None = None
 
-    def _examine(self, task: Task, x: Point) -> tuple[Array, Any, Any]:
+    def _examine(self, task: Task, x: Point) -> tuple[Array, Point, Any]:
         if self.design is None:
             return curvature.exact(task.log_density, x, self.reverse_only)
         terms = lambda point: task.integrand.terms((*task.points, point))  # noqa: E731
         design = self.design
         return task.heavy(lambda x: (task.log_density(x), *bordered.examine(design, terms, x)))(x)
 
-    def _newton(self, gaussian: Curvature | Bordered, gradient: Point) -> Any:
+    def _newton(
+        self, gaussian: Curvature | Bordered, gradient: Point
+    ) -> tuple[Point, Array, Array]:
         return (gaussian.newton if self.design is None else kernel(gaussian.newton))(gradient)
 
-    def _filled(self, value: float, xp: Any = jnp) -> Any:
+    def _filled(self, value: float, xp: ModuleType = jnp) -> Point:
         if self.design is None:
             return xp.full((self.dim, self.size), value)
         factors = zip(self.design.dims, self.design.subject, strict=True)
         return tuple(xp.full((dim, len(subject)), value) for dim, subject in factors)
 
-    def start(self) -> Any:
+    def start(self) -> Point:
         return None if self.quadratic else self._filled(START, np)
 
     def nodes(self, task: Task) -> Product | None:
@@ -123,11 +127,11 @@ class Joint(Integrator):
         mode, gaussian, _ = self._place(task)
         return Product(mode, gaussian.root, self.order, hermite_table(self.order))
 
-    def _spread(self, per_subject: Array) -> Any:
+    def _spread(self, per_subject: Array) -> Point:
         design = self.design
         return per_subject if design is None else tuple(per_subject[s] for s in design.subject)
 
-    def _place(self, task: Task) -> tuple[Any, Any, Array]:
+    def _place(self, task: Task) -> tuple[Point, Any, Array]:
         """Return the mode and the curvature there, both differentiable, and if they were found."""
         if self.quadratic:
             _, gradient, gaussian = self._examine(task, self._filled(0.0))
@@ -140,7 +144,7 @@ class Joint(Integrator):
         near, found = self._search(lax.stop_gradient(task))
         return *self._last_step(task, near), found
 
-    def _search(self, task: Task) -> tuple[Any, Array]:
+    def _search(self, task: Task) -> tuple[Point, Array]:
         def examine(x: Point, _: None) -> NewtonStep:
             value, gradient, gaussian = self._examine(task, x)
             step, decrement, length = self._newton(gaussian, gradient)
@@ -151,7 +155,7 @@ class Joint(Integrator):
         near, _, found = find_modes(examine, start, self.size, tolerance, spread=self._spread)
         return near, found
 
-    def _last_step(self, task: Task, near: Point) -> tuple[Any, Any]:
+    def _last_step(self, task: Task, near: Point) -> tuple[Point, Curvature | Bordered]:
         """Take one more Newton step, which has the derivative of the exact mode."""
         gradient = task.heavy(jax.grad(lambda x: task.log_density(x).sum()))(near)
         step = self._newton(self._examine(lax.stop_gradient(task), near)[2], gradient)[0]
@@ -172,7 +176,7 @@ class Joint(Integrator):
         return _checked(value + log_volume, mode, found)
 
     def _value(self, task: Task, mode: Point, gaussian: Curvature | Bordered) -> Array:
-        dim: Any = self.dim
+        dim: Scalar = self.dim
         if self.design is not None:
             factors = enumerate(zip(self.design.dims, mode, strict=True))
             dim = sum(self.design.by_subject(jnp.full(x.shape[1], d), f) for f, (d, x) in factors)
@@ -258,13 +262,13 @@ class Joint(Integrator):
         main = (design.dims[design.main], len(design.subject[design.main]))
         return tuple(rng.standard_normal((count, *shape)) for shape in (main, design.unused.shape))
 
-    def draw(self, task: Task, noise: Any) -> tuple[Array, Any]:
+    def draw(self, task: Task, noise: Any) -> tuple[Array, Point]:
         mode, gaussian, _ = self._place(task)
         return self._value(task, mode, gaussian), jax.tree.map(
             jnp.add, mode, gaussian.colour(noise)
         )
 
-    def mode(self, task: Task, peaked: Integrable) -> Any:
+    def mode(self, task: Task, peaked: Integrable) -> Point:
         return self._place(replace(task, integrand=peaked))[0]
 
 

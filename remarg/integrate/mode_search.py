@@ -5,12 +5,13 @@ radius (Nocedal and Wright, 2006, chapters 3 and 4), and stands still once it ha
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from remarg.integrate.integrator import Point
 from remarg.ir.types import Scalar
 
 START = 0.0137  # off zero, where symmetric densities are stationary
@@ -39,7 +40,7 @@ class NewtonStep(NamedTuple):
     """
 
     value: Array
-    step: Any
+    step: Point
     decrement: Array
     length: Array
     definite: Array
@@ -53,9 +54,9 @@ class _State(NamedTuple):
     """The best point so far, and the trial point that lies a `fraction` of its step ahead."""
 
     rounds: Array
-    x: Any
+    x: Point
     newton: NewtonStep
-    trial: Any
+    trial: Point
     fraction: Array
     radius: Array
     done: Array
@@ -63,14 +64,14 @@ class _State(NamedTuple):
 
 
 def find_modes(
-    examine: Callable[[Any, Any], NewtonStep],
-    start: Any,
+    examine: Callable[..., NewtonStep],
+    start: Point,
     size: int,
     tolerance: Scalar,
     root: Array | None = None,
-    spread: Callable[[Array], Any] = lambda per_unit: per_unit,
+    spread: Callable[[Array], Point] = lambda per_unit: per_unit,
     stragglers: int | Array = 0,
-) -> tuple[Any, NewtonStep, Array]:
+) -> tuple[Point, NewtonStep, Array]:
     """Return the modes, what was last seen near them, and whether each search converged.
 
     Parameters
@@ -85,10 +86,10 @@ def find_modes(
         Once no more than so many units are left, they get one more step, and then the value -inf.
     """
 
-    def choose(flag: Array, yes: Any, no: Any) -> Any:
+    def choose(flag: Array, yes: Point, no: Point) -> Point:
         return jax.tree.map(jnp.where, spread(flag), yes, no)
 
-    def moved(x: Any, step: Any, fraction: Array) -> Any:
+    def moved(x: Point, step: Point, fraction: Array) -> Point:
         return jax.tree.map(lambda t, a, b: a + t * b, spread(fraction), x, step)
 
     def advance(state: _State) -> _State:

@@ -6,7 +6,7 @@ nodes, and `add_up` sums any function of them, such as a gradient.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,9 @@ from jax import Array, lax
 from remarg.backend.hybrid_jit import early_kernel
 from remarg.backend.lanes import side_by_side
 from remarg.integrate.integrator import Task
+from remarg.ir.types import AnyArray
+
+T = TypeVar("T")
 
 LANES = 8  # the float64s in the widest vector
 _CACHED = 2**18  # elements of one array, in all lanes
@@ -40,31 +43,31 @@ def _ungrouped(groups: Array) -> Array:
 
 
 def _pass(
-    task: Task, function: Callable[..., Any], arrays: Sequence[Array], count: Array, total: Any
-) -> tuple[Any, Any]:
+    task: Task, function: Callable[..., Any], arrays: Sequence[Array], count: Array, total: T
+) -> tuple[T, Any]:
     """Apply a function, which gives an addend and a result, to the first `count` rows of arrays.
 
     Return the total and the array of results. A later row is either taken too, or gives zeros.
     """
     size = 1 if len(arrays[0]) % LANES else lanes(task)
 
-    def whole(total: Any) -> tuple[Any, Any]:
+    def whole(total: T) -> tuple[T, Any]:
         parts, results = jax.vmap(function)(*arrays)
         return jax.tree.map(lambda a, b: a + b.sum(0), total, parts), results
 
-    def group(total: Any, rows: Sequence[Array]) -> tuple[Any, Any]:
+    def group(total: T, rows: Sequence[Array]) -> tuple[T, Any]:
         parts, results = side_by_side(function, *rows)
         return jax.tree.map(lambda a, b: a + b @ np.ones(size, b.dtype), total, parts), results
 
     work = jax.jit(group)
 
-    def step(total: Any, item: tuple[Any, Any]) -> tuple[Any, Any]:
+    def step(total: T, item: tuple[AnyArray, Sequence[Array]]) -> tuple[T, Any]:
         # A branch also keeps XLA from fusing the integrand with the arrays, which it does badly.
         kinds = work.eval_shape(total, item[1])[1]
         skip = lambda total, _: (total, jax.tree.map(jnp.zeros_like, kinds))  # noqa: E731
         return lax.cond(item[0] < count, work, skip, total, item[1])
 
-    def in_groups(total: Any) -> tuple[Any, Any]:
+    def in_groups(total: T) -> tuple[T, Any]:
         groups = [jnp.moveaxis(a.reshape(-1, size, *a.shape[1:]), 1, -1) for a in arrays]
         total, results = lax.scan(step, total, (np.arange(0, len(arrays[0]), size), groups))
         return total, jax.tree.map(_ungrouped, results)
@@ -75,8 +78,8 @@ def _pass(
 
 
 def add_up(
-    task: Task, function: Callable[..., Any], arrays: Sequence[Array], count: Array, total: Any
-) -> Any:
+    task: Task, function: Callable[..., T], arrays: Sequence[Array], count: Array, total: T
+) -> T:
     """Add to a total the function of each row of some arrays. It must be 0 from row `count` on."""
     return _pass(task, lambda *rows: (function(*rows), None), arrays, count, total)[0]
 

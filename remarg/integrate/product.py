@@ -16,6 +16,7 @@ from scipy.special import roots_hermitenorm
 from remarg.backend import unrolled
 from remarg.integrate.discrete import digits
 from remarg.ir.pytree import record, static
+from remarg.ir.types import AnyArray
 
 HERMITE_SIZES = (3, 5, 7, 9, 13, 19, 27)  # past these, a lattice does better
 # Just short of the lattice's highest frequency, where an error cannot hide in its phase.
@@ -30,7 +31,7 @@ def hermite_table(size: int, width: int | None = None) -> np.ndarray:
     return np.pad([nodes, weights * np.exp(nodes**2 / 2)], [(0, 0), (0, (width or size) - size)])
 
 
-def hermite_rows(size: Any) -> Any:
+def hermite_rows(size: int | Array) -> AnyArray:
     """Look up one of the standard tables, by a size that may be traced."""
     width = HERMITE_SIZES[-1]
     tables = np.stack([hermite_table(n, width) for n in HERMITE_SIZES])
@@ -56,7 +57,7 @@ class Product:
     centre: Array
     root: Array
     size: int | Array
-    table: Any
+    table: AnyArray | None
     lattice: Any = None
     ends: Any = None
     stretch: Any = None

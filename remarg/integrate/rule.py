@@ -32,7 +32,7 @@ class Settings(Protocol):
     """What one integrator needs to be told: a named tuple of numbers, of a class that it owns."""
 
     @property
-    def verify(self) -> Any:
+    def verify(self) -> bool | jax.Array:
         """Whether to refine until the estimated error is below the tolerance."""
 
 
@@ -44,7 +44,7 @@ class Rule:
     Compiled code is specialised to a rule, unless it is given the rule's `dynamic` form.
     """
 
-    tol: Any
+    tol: float
     settings: tuple[Any, ...] = ()
 
     @property

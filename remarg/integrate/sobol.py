@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from math import gamma
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -79,9 +79,9 @@ class SobolPoints:
     centre: Array
     root: Array
     log_volume: Array
-    count: Any
-    replicates: Any = _REPLICATES
-    shift: Any = 0
+    count: Array
+    replicates: int | Array = _REPLICATES
+    shift: int | Array = 0
 
     def _standard(self, k: Array) -> tuple[Array, Array]:
         q = len(self.centre)

@@ -3,8 +3,6 @@
 `projected.py` takes means along a Gaussian linear predictor with it.
 """
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -15,6 +13,7 @@ from remarg.integrate.node_sums import Summed
 from remarg.integrate.product import Product, hermite_rows
 from remarg.integrate.quadrature import Quadrature
 from remarg.ir.pytree import record
+from remarg.ir.types import Values
 
 _STRETCH = 10.0  # so the lattice is nearly even
 
@@ -45,10 +44,10 @@ class _StandardNormal:
         ),
     )
 
-    def given(self, params: Any) -> "_StandardNormal":
+    def given(self, params: Values) -> "_StandardNormal":
         return self
 
-    def log_density(self, points: tuple[Any, ...]) -> Array:
+    def log_density(self, points: tuple[Array, ...]) -> Array:
         return -0.5 * (points[0][0] ** 2 + np.log(2 * np.pi))
 
 

@@ -4,10 +4,11 @@ An `Average` is built for some terms of a bound model. It returns their means in
 shapes, on ever finer rules until two agree, since a rule that fits a density may not fit a moment.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,10 +16,10 @@ from jax import Array
 
 from remarg.backend.hybrid_jit import hybrid_jit
 from remarg.integrate.integrand import Integrand, Readout
-from remarg.integrate.integrator import Integrator, Task, rounding
+from remarg.integrate.integrator import Integrator, Point, Task, rounding
 from remarg.integrate.rule import Rule, candidates, cheapest, refinements
 from remarg.ir.pytree import is_traced, record, static
-from remarg.ir.types import Values
+from remarg.ir.types import AnyArray, Values
 from remarg.likelihood.bound import BoundModel
 from remarg.likelihood.integrals import unpadded
 from remarg.proof.units import Role
@@ -29,26 +30,40 @@ _AGREEMENT = 3  # times the tolerance: each of two rules may err by it, and in i
 _ROUGH = 1e-4  # the relative error allowed in a mean at one of many draws
 
 
+class Moment(IntEnum):
+    """Which mean of a term, about its origin. For a code, FIRST is each class's probability."""
+
+    ABSOLUTE = 0  # which tells whether the first exists
+    FIRST = 1
+    SECOND = 2
+
+
+Origins: TypeAlias = Mapping[int, np.ndarray]  # by term, for those whose second moment is wanted
+Classes: TypeAlias = tuple[
+    tuple[int, int], ...
+]  # terms that are codes, with their numbers of classes
+Means: TypeAlias = dict[tuple[int, Moment], np.ndarray]
+
+
 @record
 class Powers:
-    """A readout's arrays less an origin, by power, or else their classes' indicators.
-
-    The square comes with an origin. "Power" 0 is the absolute value, which tells if a mean exists.
-    """
+    """The arrays whose means are the moments of a readout's terms, by term and `Moment`."""
 
     readout: Any
-    origin: Mapping[int, Any]
-    classes: tuple[tuple[int, int], ...] = static()
+    origin: Origins
+    classes: Classes = static()
 
-    def _expand(self, arrays: Mapping[int, Array], power: Any, indicator: Any) -> dict[Any, Array]:
+    def _expand(
+        self, arrays: Mapping[int, Array], power: Callable, indicator: Callable
+    ) -> dict[Any, Array]:
         classes = dict(self.classes)
         return {
             (i, k): indicator(array[..., None], classes[i]) if i in classes else power(i, array, k)
             for i, array in arrays.items()
-            for k in ((1,) if i in classes else (0, 1, 2) if i in self.origin else (0, 1))
+            for k in ([Moment.FIRST] if i in classes else list(Moment)[: 2 + (i in self.origin)])
         }
 
-    def __call__(self, points: tuple[Any, ...]) -> dict[Any, Array]:
+    def __call__(self, points: tuple[Point, ...]) -> dict[Any, Array]:
         def power(i: int, array: Array, k: int) -> Array:
             offset = array.astype(float) - self.origin.get(i, 0.0)
             return offset**k if k else jnp.abs(offset)
@@ -68,7 +83,7 @@ class Powers:
 
 
 @hybrid_jit
-def averaged(integrand: Any, powers: Powers, params: Values, rule: Rule, tol: Any) -> Any:
+def averaged(integrand: Any, powers: Powers, params: Values, rule: Rule, tol: float) -> Any:
     """Return whether each subject's integral is sound, its error, and the means."""
     task = Task(integrand.given(params), rule)
     powers = Powers(powers.readout.given(params), powers.origin, powers.classes)
@@ -78,8 +93,8 @@ def averaged(integrand: Any, powers: Powers, params: Values, rule: Rule, tol: An
 
 @hybrid_jit
 def _modes(
-    integrand: Integrand, peaked: Integrand, readout: Readout, params: Values, rule: Any
-) -> Any:
+    integrand: Integrand, peaked: Integrand, readout: Readout, params: Values, rule: Rule
+) -> dict[int, Array]:
     return readout.given(params)(Task(integrand.given(params), rule).mode(peaked.given(params)))
 
 
@@ -107,25 +122,28 @@ class Average:
     def tol(self) -> float:
         return self.part.integrals.tolerance(self.integrand.integrators)
 
-    def _own(self, term: int, array: Any) -> np.ndarray:
+    def _own(self, term: int, array: AnyArray) -> np.ndarray:
         part = self.part
         return unpadded(
             array if is_traced(array) else np.asarray(array),
             part.traced.graph.shapes[part.table.terms[term].var],
         )
 
-    def on_rule(self, params: Values, rule: Rule, origin: Any, classes: Any) -> Any:
+    def on_rule(self, params: Values, rule: Rule, origin: Origins, classes: Classes) -> Any:
         powers = Powers(self.readout, origin, classes)
         return averaged(self.integrand, powers, params, rule, self.tol)
 
-    def _means(self, params: Values, rule: Rule, origin: Any = None, classes: Any = ()) -> Any:
-        padded = {i: np.zeros(self.readout.owners(0)[i].shape) for i in origin or {}}
+    def _means(
+        self, params: Values, rule: Rule, origin: Origins | None = None, classes: Classes = ()
+    ) -> Any:
+        origin = origin or {}
+        padded = {i: np.zeros(self.readout.owners(0)[i].shape) for i in origin}
         for i, array in padded.items():
             unpadded(array, origin[i].shape)[...] = origin[i]
         ok, error, means = self.on_rule(params, rule, padded, tuple(classes))
         return ok, error, {key: self._own(key[0], mean) for key, mean in means.items()}
 
-    def at_mode(self, params: Values) -> dict[int, Any]:
+    def at_mode(self, params: Values) -> dict[int, np.ndarray]:
         rule = self.part.integrals.verified(self.integrand.integrators)
         found = _modes(self.integrand, self.peaked, self.readout, params, rule)
         return {i: self._own(i, array) for i, array in found.items()}
@@ -139,36 +157,36 @@ class Average:
     def rules(self) -> list[Rule]:
         return [rule.dynamic() for rule in refinements(self.integrators, self.tol)]
 
-    def once(self, params: Values, rule: Rule, origin: Any = None, classes: Any = ()) -> dict:
+    def once(
+        self, params: Values, rule: Rule, origin: Origins | None = None, classes: Classes = ()
+    ) -> Means:
         ok, error, means = self._means(params, rule, origin, classes)
         self.part.require(*(np.asarray(a)[: len(self.part.subjects)] for a in (ok, error)))
         return means
 
     def settle(
-        self, params: Values, origin: Any = None, classes: Any = ()
-    ) -> tuple[dict[tuple[int, int], np.ndarray], int]:
-        """Return means by (term, power), NaN where they do not settle, and which rule was enough.
-
-        Parameters
-        ----------
-        origin
-            For the terms whose second moment is wanted too, the point that moments are about.
-        classes
-            Pairs of a term that is a code, and how many of its values' probabilities are wanted.
-        """
+        self, params: Values, origin: Origins | None = None, classes: Classes = ()
+    ) -> tuple[Means, int]:
+        """Return the means, NaN where they do not settle, and which of `rules` was enough."""
         last = self.once(params, self.rules[0], origin, classes)
         for enough, rule in enumerate(self.rules[1:]):  # noqa: B007
             means, settled = self.once(params, rule, origin, classes), {}
             for (i, k), mean in means.items():
                 size = np.abs(np.nan_to_num(mean, posinf=0, neginf=0))
-                spread = np.sqrt(means[i, 2]) if (i, 2) in means else _typical_size(mean)
+                spread = (
+                    np.sqrt(means[i, Moment.SECOND])
+                    if (i, Moment.SECOND) in means
+                    else _typical_size(mean)
+                )
                 allowed = (
-                    _AGREEMENT * self.tol * (size + (np.fmin(spread, 1 + size) if k == 1 else 0))
+                    _AGREEMENT
+                    * self.tol
+                    * (size + (np.fmin(spread, 1 + size) if k is Moment.FIRST else 0))
                 )
                 allowed = allowed if k else _KINKED * size + 1e-12
                 settled[i, k] = np.isclose(mean, last[i, k], rtol=0, atol=allowed)
-                if k == 1:
-                    settled[i, k] &= settled.get((i, 0), True)
+                if k is Moment.FIRST:
+                    settled[i, k] &= settled.get((i, Moment.ABSOLUTE), True)
             if all(map(np.all, settled.values())):
                 break
             last = means
@@ -179,7 +197,7 @@ class Average:
         truths, enough = zip(*map(self.settle, points), strict=True)
         bound = max(_ROUGH, 2 * self.tol)
 
-        def suffices(rule: Rule, params: Values, truth: Mapping[Any, np.ndarray]) -> bool:
+        def suffices(rule: Rule, params: Values, truth: Means) -> bool:
             means = self._means(params, rule)[2]
             return all(
                 np.allclose(

@@ -10,7 +10,7 @@ import numpy as np
 
 from remarg.frontend.sites import Aspect
 from remarg.ir.types import Values
-from remarg.likelihood.averages import Average
+from remarg.likelihood.averages import Average, Moment
 from remarg.likelihood.bound import BoundModel
 from remarg.proof.units import JOINT, Role
 
@@ -70,17 +70,21 @@ def effects(part: BoundModel, params: Values) -> dict[str, Effect]:
             else 1 << int(mode[i].max() + _SPARE_COUNTS).bit_length()
         )
     while True:
-        means, _ = average.settle(params, origin, classes.items())
-        short = [i for i in classes if np.nanmin(means[i, 1].sum(axis=-1)) < 1 - average.tol]
+        means, _ = average.settle(params, origin, tuple(classes.items()))
+        short = [
+            i for i in classes if np.nanmin(means[i, Moment.FIRST].sum(axis=-1)) < 1 - average.tol
+        ]
         if not short:
             break
         classes.update({i: _GROWTH * classes[i] for i in short})
     found = {}
     for name, i in values.items():
-        probs = means[codes[name], 1] if name in codes else None
-        sd = np.sqrt(np.maximum(means[i, 2] - means[i, 1] ** 2, 0))
+        probs = means[codes[name], Moment.FIRST] if name in codes else None
+        sd = np.sqrt(np.maximum(means[i, Moment.SECOND] - means[i, Moment.FIRST] ** 2, 0))
         likeliest = mode[i] if probs is None else _likeliest(part, params, name, probs)
-        found[name] = Effect(np.asarray(origin[i] + means[i, 1]), np.asarray(sd), likeliest, probs)
+        found[name] = Effect(
+            np.asarray(origin[i] + means[i, Moment.FIRST]), np.asarray(sd), likeliest, probs
+        )
     return found
 
 

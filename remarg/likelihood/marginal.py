@@ -5,7 +5,7 @@ back to the user's subjects.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from remarg.integrate.integrator import Integrable, Integrator, Point, Task, rou
 from remarg.integrate.rule import Rule
 from remarg.ir.graph import Var
 from remarg.ir.pytree import is_traced, record, static
-from remarg.ir.types import AnyArray, Values
+from remarg.ir.types import AnyArray, Scalar, Values
 from remarg.terms.rows import Rows
 from remarg.terms.summation import Summation
 from remarg.terms.table import TermTable
@@ -61,7 +61,7 @@ class SubjectSums:
         terms = table.function(given, {i: table.terms[i].var for i in owners})
         return cls(terms, {i: Summation.of(owner, table.subjects) for i, owner in owners.items()})
 
-    def __call__(self, values: Values) -> Any:
+    def __call__(self, values: Values) -> Scalar:
         terms = kernel(self.terms)(values)
         return sum(summation(terms[i]) for i, summation in self.summations.items())
 
@@ -77,12 +77,12 @@ class Unowned:
     """
 
     terms: Function
-    positions: dict[str, dict[int, Any]]
+    positions: dict[str, dict[int, np.ndarray | None]]
 
     @classmethod
     def of(cls, table: TermTable, rows: Rows, left_out: Collection[str]) -> "Unowned":
         """Collect them, but for the sites that are `left_out` because another part counts them."""
-        positions: dict[str, dict[int, Any]] = {}
+        positions: dict[str, dict[int, np.ndarray | None]] = {}
         for i, site in rows.sites.items():
             if site not in left_out and (left := rows.unowned(i)).any():
                 positions.setdefault(site, {})[i] = None if left.all() else np.flatnonzero(left)
@@ -115,7 +115,7 @@ class Marginal:
 
     integrand: Integrable | None
     multipliers: AnyArray
-    direct: Callable[[Values], Any] | None = None
+    direct: Callable[[Values], Scalar] | None = None
     unowned: Unowned | None = None
     spare: int = static(default=0)
 
@@ -145,12 +145,12 @@ class Marginal:
 
 
 @jax.custom_jvp
-def _no_derivative(params: Values) -> Any:
+def _no_derivative(params: Values) -> Values:
     return params
 
 
 @_no_derivative.defjvp
-def _refuse(*_: Any) -> Any:
+def _refuse(*_: object) -> NoReturn:
     raise RemargError(
         "The marginal likelihood has a gradient but no higher derivative. Take differences of the "
         "gradient, or use the covariance matrix of remarg.fit_ml or remarg.fit_map."
@@ -158,7 +158,7 @@ def _refuse(*_: Any) -> Any:
 
 
 @jax.custom_vjp
-def _once_differentiable(params: Values) -> Any:
+def _once_differentiable(params: Values) -> Values:
     return params
 
 

@@ -4,7 +4,7 @@ A linear predictor of Gaussian effects is Gaussian itself. So a row that sees th
 predictor needs that predictor's mean and variance, and then a rule on a line.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -16,13 +16,13 @@ from jax import Array
 from remarg.backend import function
 from remarg.errors import StructureError
 from remarg.frontend.sites import Aspect
-from remarg.integrate.integrand import Readout
+from remarg.integrate.integrand import Integrand, Readout
 from remarg.integrate.integrator import Integrator
 from remarg.integrate.rule import Rule, candidates
 from remarg.integrate.standard_normal import STANDARD_NORMAL
 from remarg.ir.pytree import record
 from remarg.ir.types import Values
-from remarg.likelihood.averages import Average, Powers, averaged
+from remarg.likelihood.averages import Average, Classes, Means, Moment, Origins, Powers, averaged
 from remarg.likelihood.bound import BoundModel
 from remarg.proof.predictors import predictor
 from remarg.proof.units import Role
@@ -35,17 +35,17 @@ class _Links:
     """A readout at one standard normal, from each term's predictor's mean and mean square."""
 
     functions: dict[int, function.Function]
-    moments: Mapping[tuple[int, int], Any]
+    moments: Means
     params: Any = None
 
     def given(self, params: Values) -> "_Links":
         return replace(self, params=params)
 
-    def __call__(self, points: tuple[Any, ...]) -> dict[int, Array]:
+    def __call__(self, points: tuple[Array, ...]) -> dict[int, Array]:
         found: dict[int, Array] = {}
         for i, link in self.functions.items():
-            mean = self.moments[i, 1]
-            variance = self.moments[i, 2] - mean**2  # NaN if the mean is infinite
+            mean = self.moments[i, Moment.FIRST]
+            variance = self.moments[i, Moment.SECOND] - mean**2  # NaN if the mean is infinite
             value = mean + jnp.sqrt(jnp.where(variance > 0, variance, 0)) * points[0][0, 0]
             found |= link({**self.params, _PREDICTOR: value})
         return found
@@ -59,7 +59,7 @@ class _Links:
 class _Projected(Average):
     """An average that takes the moments of `predictors` under the law `gaussian` first."""
 
-    gaussian: Any
+    gaussian: Integrand
     predictors: Readout
     links: dict[int, function.Function]
 
@@ -67,8 +67,8 @@ class _Projected(Average):
     def integrators(self) -> Sequence[Integrator]:
         return STANDARD_NORMAL.integrators
 
-    def on_rule(self, params: Values, rule: Rule, origin: Any, classes: Any) -> Any:
-        squares = Powers(self.predictors, dict.fromkeys(self.links, 0.0), ())
+    def on_rule(self, params: Values, rule: Rule, origin: Origins, classes: Classes) -> Any:
+        squares = Powers(self.predictors, dict.fromkeys(self.links, np.zeros(())), ())
         exact = candidates(self.gaussian.integrators, self.tol)[0]
         ok, error, moments = averaged(self.gaussian, squares, params, exact, self.tol)
         powers = Powers(_Links(self.links, moments), origin, classes)
@@ -101,7 +101,7 @@ def _project(general: Average, roles: Sequence[Role], terms: Sequence[int]) -> A
 
 def settled(
     part: BoundModel, roles: Sequence[Role], terms: Sequence[int], params: Values
-) -> tuple[Average, dict[tuple[int, int], np.ndarray], Rule]:
+) -> tuple[Average, Means, Rule]:
     """Return the quickest way to average some terms, with what `Average.settle` gives by it."""
     general = Average.of(part, roles, terms)
     key = ("projected", tuple(roles), tuple(terms))
@@ -110,6 +110,6 @@ def settled(
     ):
         means, enough = average.settle(params)
         # A jump defeats a lattice, but not the scattered points that the general rule may have.
-        if not any(np.isnan(means[i, 1]).any() for i in terms):
+        if not any(np.isnan(means[i, Moment.FIRST]).any() for i in terms):
             break
     return average, means, average.rules[enough]

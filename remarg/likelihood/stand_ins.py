@@ -14,7 +14,7 @@ from remarg.integrate.integrand import Integrand
 from remarg.integrate.integrator import Task
 from remarg.integrate.rule import Rule
 from remarg.ir.pytree import record
-from remarg.ir.types import Values
+from remarg.ir.types import Scalar, Values
 from remarg.likelihood import variants
 from remarg.likelihood.bound import BoundModel
 from remarg.likelihood.marginal import Marginal, SubjectSums
@@ -30,7 +30,7 @@ class _AtEffects:
     terms: SubjectSums
     effects: variants.PriorMeans | dict[str, Any]
 
-    def __call__(self, params: Values) -> Array:
+    def __call__(self, params: Values) -> Scalar:
         effects = self.effects(params) if callable(self.effects) else self.effects
         return self.terms({**params, **effects})
 

@@ -17,10 +17,11 @@ from remarg.backend.hybrid_jit import hybrid_jit
 from remarg.errors import AccuracyError, StructureError
 from remarg.frontend.sites import COORDINATES, Aspect, Kind, Support
 from remarg.integrate.integrand import Integrand
+from remarg.integrate.integrator import Integrator
 from remarg.ir.pytree import is_traced, record, static
 from remarg.ir.types import Values
 from remarg.likelihood import effects as posterior
-from remarg.likelihood.averages import Average
+from remarg.likelihood.averages import Average, Moment
 from remarg.likelihood.bound import BoundModel
 from remarg.likelihood.marginal import Marginal, SubjectSums, evaluate
 from remarg.likelihood.projected import settled
@@ -121,7 +122,7 @@ def plug_in_values(part: BoundModel, params: Values, at: str) -> dict[str, Any]:
     else:
         numbers = part.table.numbers([Role.VALUE])
         found, _ = Average.of(part, [Role.PRIOR], numbers).settle(params)
-        means = {part.table.terms[i].site: found[i, 1] for i in numbers}
+        means = {part.table.terms[i].site: found[i, Moment.FIRST] for i in numbers}
     for name, mean in means.items():
         if not np.isfinite(mean).all():
             raise StructureError(
@@ -139,7 +140,7 @@ def expected_log(part: BoundModel, params: Values) -> np.ndarray:
         means = settled(part, [Role.PRIOR], numbers, params)[1]
         for i in numbers:
             owned = table.owners[i] >= 0
-            total += np.bincount(table.owners[i][owned], means[i, 1][owned], size)
+            total += np.bincount(table.owners[i][owned], means[i, Moment.FIRST][owned], size)
     if np.isnan(total).any():
         raise AccuracyError(
             f"The expected log likelihood of {part.subjects.describe(np.isnan(total))} does not "
@@ -155,7 +156,7 @@ class _Shared:
     prior: Integrand
     data: Integrand
     multipliers: Array
-    integrators: tuple[Any, ...]
+    integrators: tuple[Integrator, ...]
 
     longest_vector = np.inf
 

@@ -3,8 +3,6 @@
 `Summation.of` looks at the owners once, and picks the quickest way to sum any array of their shape.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -26,8 +24,8 @@ class Summation:
 
     size: int = static()
     axis: int | None = static()
-    owner: Any
-    counted: Any
+    owner: np.ndarray | None
+    counted: np.ndarray | None
 
     @classmethod
     def of(cls, owner: np.ndarray, size: int) -> "Summation":
@@ -44,8 +42,8 @@ class Summation:
 
     def __call__(self, values: Array) -> Array:
         values = self.kept(values)
-        if self.axis is None:
+        if self.owner is not None:
             size = self.size * runs.copies(values.size, self.size)
             sums = jax.ops.segment_sum(values.ravel(), self.owner, size, mode="promise_in_bounds")
             return unrolled.total(sums.reshape(-1, self.size))
-        return unrolled.total(jnp.moveaxis(values, self.axis, -1).reshape(-1, self.size))
+        return unrolled.total(jnp.moveaxis(values, self.axis or 0, -1).reshape(-1, self.size))

@@ -20,6 +20,7 @@ from jax import Array, lax
 from remarg.ir.build import Builder
 from remarg.ir.elementary import product_or_zero
 from remarg.ir.graph import Graph, Op, Var
+from remarg.ir.types import Scalar
 from remarg.proof.propagation import ELEMENTWISE, PICKS
 from remarg.terms.summation import Summation
 
@@ -35,7 +36,7 @@ class _Inseparable(Exception):
     """Some step mixes rows and effects in a way that a sum cannot pass through."""
 
 
-def _times_log(factor: Any, x: Array) -> Array:
+def _times_log(factor: Array, x: Array) -> Array:
     return factor * jnp.log(jnp.where((factor == 0) & ~((x > 0) & (x < jnp.inf)), 1, x))
 
 
@@ -60,7 +61,7 @@ class _Rows:
     def _summation(self) -> Summation:
         return Summation.of(self.owner, self.size)
 
-    def _sum(self, values: Any) -> Array:
+    def _sum(self, values: Scalar) -> Array:
         return self._summation(jnp.broadcast_to(values, self.owner.shape))
 
     def _constant(self, read: _Read, known: bool = False) -> Any:
@@ -116,7 +117,7 @@ class _Rows:
             found[each[0]] = jnp.broadcast_to(value, (self.size,))
         return op.apply([found[v] for v in op.inputs])[0]
 
-    def _apart(self, read: _Read) -> tuple[Any, Any]:
+    def _apart(self, read: _Read) -> tuple[Scalar, Scalar]:
         """Write a variable as a sum: one value by row, constant in the effects, and one by unit."""
         if not self._varies(read):
             return self._constant(read), 0.0
@@ -128,7 +129,7 @@ class _Rows:
         signed = list(zip(_SIGNS[op.name], map(self._apart, reads), strict=True))
         return sum(s * parts[0] for s, parts in signed), sum(s * parts[1] for s, parts in signed)
 
-    def _exponential(self, factor: Any, read: _Read) -> Array:
+    def _exponential(self, factor: Array, read: _Read) -> Array:
         by_row, by_unit = self._apart(read)
         owner, counted = np.maximum(self.owner, 0), self.owner >= 0
         by_row = jnp.where(counted, by_row, -jnp.inf)
@@ -137,7 +138,7 @@ class _Rows:
         shifted = jnp.exp(by_row - jnp.where(jnp.isfinite(top), top, 0)[owner])
         return product_or_zero(self._sum(product_or_zero(factor, shifted)), jnp.exp(by_unit + top))
 
-    def _logarithm(self, factor: Any, read: _Read) -> Array:
+    def _logarithm(self, factor: Array, read: _Read) -> Array:
         if not self._varies(read):
             return self._sum(_times_log(factor, self._constant(read)))
         if (whole := self._by_unit(read)) is not None:
@@ -151,7 +152,7 @@ class _Rows:
         op = self.graph.made_by(var, "exp", "mark", *PICKS)
         return op is not None and (op.name == "exp" or self._is_positive(op.inputs[0]))
 
-    def total(self, read: _Read, factor: Any) -> Array:
+    def total(self, read: _Read, factor: Array) -> Array:
         """Return for each unit the sum of a variable times a factor that no effect reaches."""
         if not self._varies(read):
             return self._sum(product_or_zero(factor, self._constant(read)))
@@ -195,7 +196,7 @@ def sum_ahead(graph: Graph, var: Var, owner: np.ndarray, size: int) -> Var | Non
 
     def summed(*values: Array) -> Array:
         rows = _Rows(graph, dict(zip(variables, values, strict=True)), owner, size, steps)
-        return rows.total((var, None), 1.0)
+        return rows.total((var, None), jnp.ones(()))
 
     try:
         return Builder(graph).inline(summed, *variables)
