@@ -22,14 +22,15 @@ _LARGE = 500  # the size from which a log likelihood is nearly quadratic over a 
 
 
 class Objective:
-    """A log likelihood or log posterior or, given the sites `reml`, a restricted log likelihood.
+    """A log likelihood or log posterior or, given coefficients in `reml`, a REML criterion.
 
     Attributes
     ----------
     rules
         In order of cost. The last is verified.
-    size
-        The number of independent pieces of information, roughly.
+    size, is_large
+        The number of people, or of units in a crossed design; and whether those are so many that
+        the objective is nearly quadratic.
     bounded
         Which coordinates are on a log or logit scale, through a constraint or in the model itself.
     bar

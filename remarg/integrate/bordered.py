@@ -42,7 +42,7 @@ class Design:
         The factor that is block diagonal.
     subject, place
         Per factor, each unit's subject, and the border position of its first coordinate.
-    unused
+    vacant
         Border positions that a subject does not fill.
     tiles, tile_subject
         The main factor's units in equal groups of one subject, padded with an index past the end.
@@ -52,7 +52,7 @@ class Design:
     main: int = static()
     subject: tuple[np.ndarray, ...]
     place: tuple[Any, ...]
-    unused: np.ndarray
+    vacant: np.ndarray
     tiles: np.ndarray
     tile_subject: np.ndarray
 
@@ -78,9 +78,14 @@ class Design:
         tiles[(np.cumsum(counts) - counts)[owner] + rank // length, rank % length] = range(
             len(owner)
         )
-        unused = (np.arange(width) >= filled[:, None]).astype(float)
+        vacant = (np.arange(width) >= filled[:, None]).astype(float)
         tile_subject = np.repeat(np.arange(subjects), counts)
-        return cls(tuple(dims), main, tuple(subject), tuple(place), unused, tiles, tile_subject)
+        return cls(tuple(dims), main, tuple(subject), tuple(place), vacant, tiles, tile_subject)
+
+    @property
+    def border_shape(self) -> tuple[int, ...]:
+        """The number of subjects, and of places in the widest one's border."""
+        return self.vacant.shape
 
     @property
     def others(self) -> list[int]:
@@ -93,7 +98,7 @@ class Design:
     def by_subject(
         self, values: Array, f: int, how: Callable[..., Array] = jax.ops.segment_sum
     ) -> Array:
-        return how(values, self.subject[f], len(self.unused))
+        return how(values, self.subject[f], len(self.vacant))
 
 
 @record
@@ -154,12 +159,12 @@ def _term_derivatives(terms: Terms, x: Points, dims: Sequence[int]) -> tuple[Any
 
 def examine(design: Design, terms: Terms, x: Points) -> tuple[Points, Bordered]:
     """Return the gradient and the curvature at a point."""
-    dims, main, (subjects, width) = design.dims, design.main, design.unused.shape
+    dims, main, (subjects, width) = design.dims, design.main, design.border_shape
     q, n = x[main].shape
     span = [slice(sum(dims[:f]), sum(dims[: f + 1])) for f in range(len(dims))]
     gradient = [jnp.zeros_like(part) for part in x]
     own, cross = jnp.zeros((q, q, n)), jnp.zeros((q, n, width))
-    border = design.unused[:, None] * jnp.eye(width)
+    border = design.vacant[:, None] * jnp.eye(width)
     for (_, owners), first, second in zip(
         terms(x), *_term_derivatives(terms, x, dims), strict=True
     ):

@@ -1,6 +1,7 @@
 """Rules that a user may ask for by name, in place of the automatic one.
 
-They are plain descriptions. `plan.py` turns either into the joint integrator of `laplace.py`.
+They are plain descriptions. `plan.py` turns them into the integrators of `laplace.py`
+and `hermite.py`.
 """
 
 from dataclasses import dataclass, field

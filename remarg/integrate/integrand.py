@@ -13,13 +13,13 @@ from jax import Array
 
 from remarg.backend import unrolled
 from remarg.frontend.sites import Key
-from remarg.integrate.integrator import Integrator, Point
+from remarg.integrate.integrator import Coordinates, Integrator
 from remarg.ir.pytree import record, static
 from remarg.ir.types import Values
 from remarg.proof.units import Units
 from remarg.terms.summation import Summation
 
-Points = tuple[Point, ...]
+Points = tuple[Coordinates, ...]
 
 
 @record

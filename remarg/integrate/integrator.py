@@ -23,8 +23,8 @@ T = TypeVar("T")
 
 # A bool if it is fixed in the compiled code, and an array if it is an argument of it.
 Flag: TypeAlias = bool | Array
-# A point of one integrator: an array, or for a joint one a tuple with an array for each factor.
-Point: TypeAlias = Any
+# A point of one integrator: an array, or one for each factor if it takes several together.
+Coordinates: TypeAlias = Any
 
 DEFAULT_TOL = 1e-6  # on each subject's log likelihood
 # Ordinary data have some slow units too, and for those a second pass would cost more than it saves.
@@ -42,7 +42,7 @@ class Integral(NamedTuple):
 
     value: Array
     error: Array
-    centre: Point = None
+    centre: Coordinates = None
 
 
 class Integrable(Protocol):
@@ -58,10 +58,12 @@ class Integrable(Protocol):
     def given(self, params: Values) -> "Integrable":
         """Do all the work that depends on the parameters and not on the points."""
 
-    def log_density(self, points: tuple[Point, ...]) -> Array:
+    def log_density(self, points: tuple[Coordinates, ...]) -> Array:
         """Sum by unit the terms of the last integrator that has a point."""
 
-    def terms(self, points: tuple[Point, ...]) -> list[tuple[Array, tuple[Array | None, ...]]]:
+    def terms(
+        self, points: tuple[Coordinates, ...]
+    ) -> list[tuple[Array, tuple[Array | None, ...]]]:
         """Return the terms of a joint integrator, flat, each with its owners in every factor."""
 
 
@@ -122,7 +124,7 @@ class Integrator:
         """Return verified settings that are finer and wider at each level, from 0."""
         return None
 
-    def start(self) -> Point:
+    def start(self) -> Coordinates:
         """Return a cold start, or None if it takes none. A warm one is `Integral.centre`."""
         return None
 
@@ -146,12 +148,15 @@ class Integrator:
         """Return the random numbers for some draws, which are on the first axis."""
         raise NotImplementedError
 
-    def draw(self, task: "Task", noise: Any) -> tuple[Array, Point]:
+    def draw(self, task: "Task", noise: Any) -> tuple[Array, Coordinates]:
         """Return the log integral, and one point drawn from the normalised integrand."""
         raise NotImplementedError
 
-    def mode(self, task: "Task", peaked: Integrable) -> Point:
-        """Return the likeliest state, or the point where `peaked` is highest."""
+    def mode(self, task: "Task", peaked: Integrable) -> Coordinates:
+        """Return the likeliest state, or else the point where `peaked` is highest.
+
+        That is the integrand with each effect's density on the scale where its mode is defined.
+        """
         raise NotImplementedError
 
 
@@ -171,8 +176,8 @@ class Task:
 
     integrand: Integrable
     rule: Rule
-    points: tuple[Point, ...] = ()
-    start: Point = None
+    points: tuple[Coordinates, ...] = ()
+    start: Coordinates = None
     spare: int = static(default=0)
 
     @property
@@ -213,7 +218,7 @@ class Task:
         """Mark a function of the integrand for compiling, unless it holds whole integrals."""
         return kernel(function) if self.innermost else function
 
-    def below(self, x: Point) -> "Task":
+    def below(self, x: Coordinates) -> "Task":
         return replace(self, points=(*self.points, x), start=None, spare=0)
 
     def lift(self, values: Array) -> Array:
@@ -223,25 +228,25 @@ class Task:
             values if parent is None else jax.ops.segment_sum(values, parent, self.integrator.size)
         )
 
-    def __call__(self, x: Point) -> Integral:
+    def __call__(self, x: Coordinates) -> Integral:
         own = self.integrand.log_density((*self.points, x))
         if self.innermost:
             return Integral(own, jnp.zeros(()))
         inner = self.below(x).integrate()
         return Integral(own + self.lift(inner.value), self.lift(inner.error))
 
-    def log_density(self, x: Point) -> Array:
+    def log_density(self, x: Coordinates) -> Array:
         return self(x).value
 
     def integrate(self) -> Integral:
         return self.integrator.integrate(self)
 
-    def draw(self, noise: Sequence[Any]) -> tuple[Array, tuple[Point, ...]]:
+    def draw(self, noise: Sequence[Any]) -> tuple[Array, tuple[Coordinates, ...]]:
         """Return the log integral, and a draw of this integrator and of all below it."""
         value, x = self.integrator.draw(self, noise[0])
         return value, (x,) if self.innermost else (x, *self.below(x).draw(noise[1:])[1])
 
-    def mode(self, peaked: Integrable) -> tuple[Point, ...]:
+    def mode(self, peaked: Integrable) -> tuple[Coordinates, ...]:
         """Return the mode of each integrator in turn, given the modes of those before it."""
         x = self.integrator.mode(self, peaked)
         return (x,) if self.innermost else (x, *self.below(x).mode(peaked))

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from remarg.integrate.integrator import Point
+from remarg.integrate.integrator import Coordinates
 from remarg.ir.types import Scalar
 
 START = 0.0137  # off zero, where symmetric densities are stationary
@@ -40,7 +40,7 @@ class NewtonStep(NamedTuple):
     """
 
     value: Array
-    step: Point
+    step: Coordinates
     decrement: Array
     length: Array
     definite: Array
@@ -54,9 +54,9 @@ class _State(NamedTuple):
     """The best point so far, and the trial point that lies a `fraction` of its step ahead."""
 
     rounds: Array
-    x: Point
+    x: Coordinates
     newton: NewtonStep
-    trial: Point
+    trial: Coordinates
     fraction: Array
     radius: Array
     done: Array
@@ -65,13 +65,13 @@ class _State(NamedTuple):
 
 def find_modes(
     examine: Callable[..., NewtonStep],
-    start: Point,
+    start: Coordinates,
     size: int,
     tolerance: Scalar,
     root: Array | None = None,
-    spread: Callable[[Array], Point] = lambda per_unit: per_unit,
+    spread: Callable[[Array], Coordinates] = lambda per_unit: per_unit,
     stragglers: int | Array = 0,
-) -> tuple[Point, NewtonStep, Array]:
+) -> tuple[Coordinates, NewtonStep, Array]:
     """Return the modes, what was last seen near them, and whether each search converged.
 
     Parameters
@@ -86,10 +86,10 @@ def find_modes(
         Once no more than so many units are left, they get one more step, and then the value -inf.
     """
 
-    def choose(flag: Array, yes: Point, no: Point) -> Point:
+    def choose(flag: Array, yes: Coordinates, no: Coordinates) -> Coordinates:
         return jax.tree.map(jnp.where, spread(flag), yes, no)
 
-    def moved(x: Point, step: Point, fraction: Array) -> Point:
+    def moved(x: Coordinates, step: Coordinates, fraction: Array) -> Coordinates:
         return jax.tree.map(lambda t, a, b: a + t * b, spread(fraction), x, step)
 
     def advance(state: _State) -> _State:

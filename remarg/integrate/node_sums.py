@@ -15,7 +15,7 @@ from remarg.backend import unrolled
 from remarg.integrate import blocks, passes
 from remarg.integrate.blocks import Block, Grid
 from remarg.integrate.fisher import NEGLIGIBLE, with_gradient
-from remarg.integrate.integrator import Integral, Integrator, Point, Task
+from remarg.integrate.integrator import Coordinates, Integral, Integrator, Task
 from remarg.ir.pytree import record
 
 _GOLDEN = 0.6180339887498949  # adding it modulo 1 keeps a reused uniform number away from the ends
@@ -135,13 +135,13 @@ def sum_nodes(task: Task, grid: Grid, keep: bool = False, uniform: Array | None 
 class Quantities(Protocol):
     """Arrays that depend on the points, each element through one unit of each integrator."""
 
-    def __call__(self, points: tuple[Point, ...]) -> Any: ...
+    def __call__(self, points: tuple[Coordinates, ...]) -> Any: ...
 
     def owners(self, depth: int) -> Any:
         """Return the unit behind each element, at one integrator, in the arrays' own structure."""
 
 
-def inner_means(task: Task, quantities: Quantities, x: Point) -> tuple[Array, Any]:
+def inner_means(task: Task, quantities: Quantities, x: Coordinates) -> tuple[Array, Any]:
     """Return the log integrand at a point, and the quantities averaged over later integrators."""
     own = task.integrand.log_density((*task.points, x))
     if task.innermost:

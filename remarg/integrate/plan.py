@@ -20,6 +20,8 @@ from remarg.frontend.sites import Aspect
 from remarg.integrate.bordered import Design
 from remarg.integrate.discrete import FIRST_COUNTS, Count, Finite
 from remarg.integrate.fixed_rules import GaussHermite
+from remarg.integrate.gaussian import ExactGaussian
+from remarg.integrate.hermite import FixedHermite
 from remarg.integrate.integrand import (
     AbsentCoordinates,
     Contribution,
@@ -29,8 +31,9 @@ from remarg.integrate.integrand import (
     Slot,
 )
 from remarg.integrate.integrator import Integrator
-from remarg.integrate.laplace import Joint, normal_points
+from remarg.integrate.laplace import LaplaceMethod, normal_points
 from remarg.integrate.quadrature import Quadrature
+from remarg.integrate.several_factors import SeveralFactors
 from remarg.integrate.sobol import Sobol
 from remarg.ir.graph import Var
 from remarg.proof.concavity import is_concave
@@ -167,21 +170,18 @@ class Plan:
             )
         return False
 
-    def _laplace(self, blocks: Sequence[_Block], nodes: int, **fields: Any) -> Joint:
-        gaussian = self._degree(blocks, self._density) <= 2
-        integrator = Joint(
-            budget=1,
-            quadratic=gaussian,
-            reverse_only=self._reverse_only,
-            order=1 if gaussian else nodes,
-            **fields,
-        )
+    def _laplace(self, blocks: Sequence[_Block], nodes: int, **fields: Any) -> LaplaceMethod:
+        quadratic = self._degree(blocks, self._density) <= 2
+        one_factor = ExactGaussian if quadratic else FixedHermite if nodes > 1 else LaplaceMethod
+        fields |= {"budget": 1 if quadratic else nodes, "reverse_only": self._reverse_only}
+        method = SeveralFactors if self._joint else one_factor
+        integrator = method(quadratic=quadratic, points=None, **fields)
         if not self._averaged:
             return integrator
         linear = self._degree(blocks, self._averaged) <= 1
         return replace(integrator, points=normal_points(integrator.normals, linear))
 
-    def _joint_integrator(self) -> Joint:
+    def _joint_integrator(self) -> LaplaceMethod:
         size, dims = self._table.subjects, [block.dim for block in self._blocks]
         design = Design.of(dims, [block.factor.subject for block in self._blocks], size)
         fields = {"size": size, "dim": sum(dims), "parent": None, "share": 1.0, "design": design}

@@ -16,7 +16,7 @@ from jax import Array
 
 from remarg.backend.hybrid_jit import hybrid_jit
 from remarg.integrate.integrand import Integrand, Readout
-from remarg.integrate.integrator import Integrator, Point, Task, rounding
+from remarg.integrate.integrator import Coordinates, Integrator, Task, rounding
 from remarg.integrate.rule import Rule, candidates, cheapest, refinements
 from remarg.ir.pytree import is_traced, record, static
 from remarg.ir.types import AnyArray, Values
@@ -63,7 +63,7 @@ class Powers:
             for k in ([Moment.FIRST] if i in classes else list(Moment)[: 2 + (i in self.origin)])
         }
 
-    def __call__(self, points: tuple[Point, ...]) -> dict[Any, Array]:
+    def __call__(self, points: tuple[Coordinates, ...]) -> dict[Any, Array]:
         def power(i: int, array: Array, k: int) -> Array:
             offset = array.astype(float) - self.origin.get(i, 0.0)
             return offset**k if k else jnp.abs(offset)

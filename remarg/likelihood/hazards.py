@@ -13,7 +13,7 @@ from jax import lax
 
 from remarg.errors import AccuracyError
 from remarg.frontend.sites import Aspect
-from remarg.integrate.integrator import Point
+from remarg.integrate.integrator import Coordinates
 from remarg.ir.graph import Var
 from remarg.ir.pytree import is_traced
 from remarg.ir.types import Values
@@ -25,7 +25,7 @@ from remarg.proof.gaps import position
 _SLACK = 100  # times the tolerance on the effects' integrals
 
 
-def _errors(part: BoundModel, params: Values, centre: Point) -> dict[str, Any]:
+def _errors(part: BoundModel, params: Values, centre: Coordinates) -> dict[str, Any]:
     """Compare each `EventTime`'s rule with a much finer one, at the modes of the effects."""
     traced, integrals = part.traced, part.integrals
     errors = traced.select(Aspect.ERROR, traced.sites)
@@ -44,7 +44,7 @@ def _errors(part: BoundModel, params: Values, centre: Point) -> dict[str, Any]:
     return {name: xp.where(traced.masked(name), 0, xp.nan_to_num(found[name])) for name in found}
 
 
-def check_hazards(part: BoundModel, params: Values, centre: Point = None) -> None:
+def check_hazards(part: BoundModel, params: Values, centre: Coordinates = None) -> None:
     """Raise `AccuracyError` if a cumulative hazard is too far off."""
     for name, error in _errors(part, params, centre).items():
         if error.max() > _SLACK * part.tol:

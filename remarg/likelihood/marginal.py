@@ -15,7 +15,7 @@ from jax import Array
 from remarg.backend.function import Function
 from remarg.backend.hybrid_jit import hybrid_jit, kernel
 from remarg.errors import RemargError
-from remarg.integrate.integrator import Integrable, Integrator, Point, Task, rounding
+from remarg.integrate.integrator import Coordinates, Integrable, Integrator, Task, rounding
 from remarg.integrate.rule import Rule
 from remarg.ir.graph import Var
 from remarg.ir.pytree import is_traced, record, static
@@ -40,7 +40,7 @@ class Evaluation(NamedTuple):
     error: Any
     ok: Any
     unowned: dict[str, Array]
-    centre: Point
+    centre: Coordinates
 
     def weighted(self, multipliers: AnyArray) -> Array:
         return jnp.where(multipliers > 0, self.value, 0) * multipliers
@@ -128,7 +128,7 @@ class Marginal:
         direct = jnp.zeros(len(self.multipliers)) + (self.direct(params) if self.direct else 0)
         return direct, self.unowned(params) if self.unowned else {}
 
-    def __call__(self, params: Values, rule: Rule, start: Point = None) -> Evaluation:
+    def __call__(self, params: Values, rule: Rule, start: Coordinates = None) -> Evaluation:
         direct, unowned = self.without_integral(params)
         if self.integrand is None:
             return Evaluation(direct, jnp.zeros_like(direct), direct < jnp.inf, unowned, None)
