@@ -137,7 +137,7 @@ class Estimates:
         return np.allclose(found, found.mT) and np.allclose(np.diagonal(found, 0, -2, -1), 1)
 
     def shown(self, z: np.ndarray) -> np.ndarray:
-        """Return the numbers of `rows`."""
+        """Return the numbers of `entries`."""
         names = list(dict.fromkeys(name for name, _ in self.entries.values()))
         values = site_values(self.part, self.space, z, names)
         for name in names:
@@ -145,15 +145,16 @@ class Estimates:
                 values[name] = values[name] @ values[name].mT
         return np.array([values[name][at] for name, at in self.entries.values()], float)
 
-    def interval(self, function: Function, quantile: float) -> np.ndarray:
+    def interval(self, function: Function, quantile: float | np.ndarray) -> np.ndarray:
         """Return Wald limits taken on the unconstrained scale, so that they respect any bounds.
 
         A limit is the function's value `quantile` standard errors up or down its own slope.
+        Each value may have a quantile of its own.
         """
         centre, slopes = function(self.z), jacobian(function, self.z, self.root)
-        limits = np.full((len(centre), 2), np.nan)
+        limits, reach = np.full((len(centre), 2), np.nan), np.broadcast_to(quantile, len(centre))
         for i in np.flatnonzero(np.isfinite(self.errors(function))):
             way = self.root @ slopes[i] / max(np.linalg.norm(slopes[i]), TINY)
-            ends = [function(self.z + sign * quantile * way)[i] for sign in (-1, 1)]
+            ends = [function(self.z + sign * reach[i] * way)[i] for sign in (-1, 1)]
             limits[i] = min(centre[i], *ends), max(centre[i], *ends)
         return limits

@@ -3,11 +3,13 @@
 It takes the `Total` of a likelihood and its fixed coefficients, and is evaluated like a `Total`.
 """
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
 
 from remarg.integrate.rule import Rule
+from remarg.likelihood import form
 from remarg.likelihood.total import Point, Total
 
 _PASSES = 6  # each whitens the coefficients better; the first call needs several, later ones one
@@ -15,6 +17,19 @@ _PASSES = 6  # each whitens the coefficients better; the first call needs severa
 # correlation matrix had no eigenvalue below this.
 _RESOLVED = 1e-3
 _LEAST_DIAGONAL, _LEAST_EIGENVALUE = 1e-20, 1e-12  # bound how far one pass can lengthen a step
+
+
+def coefficients(total: Total, named: Iterable[str]) -> np.ndarray:
+    """Tell which coordinates are coefficients: those `named`, and any others that could have been.
+
+    An intercept that `reml` leaves out is no variance. To take it as known would shrink the
+    standard errors of the slopes.
+    """
+    part, space, names = total.parts[0], total.space, list(dict.fromkeys(named))
+    for name in dict.fromkeys(space.sites[~space.bounded(part)]):
+        if name not in names and form.is_gaussian_in(part, [*names, name]):
+            names.append(name)
+    return np.isin(space.sites, names)
 
 
 class Restricted:
@@ -35,11 +50,15 @@ class Restricted:
         moves[:, self._fixed] = steps.T
         return np.array([self._total(point.z + move, rule, point).gradient for move in moves])
 
+    def information(self, point: Point, rule: Rule, steps: np.ndarray) -> np.ndarray:
+        """Return the coefficients' information along some steps. A difference is exact for it."""
+        return (point.gradient - self._gradients(point, rule, steps))[:, self._fixed] @ steps
+
     def root(self, point: Point, rule: Rule) -> np.ndarray | None:
-        """Return R, by differences of the gradient along the last R. They are exact at any step."""
+        """Return R, from the information along the last R."""
         root = self._root
         for _ in range(_PASSES):
-            change = (point.gradient - self._gradients(point, rule, root))[:, self._fixed] @ root
+            change = self.information(point, rule, root)
             if not np.isfinite(change).all():
                 break
             scale = np.maximum(np.abs(np.diag(change)), _LEAST_DIAGONAL) ** -0.5
@@ -65,7 +84,13 @@ class Restricted:
         return replace(point, value=value, gradient=slope, log_likelihood=value)
 
     def decoupled(self, point: Point, root: np.ndarray) -> np.ndarray:
-        """Return a root of the covariance in which the coefficients take the variances as known."""
-        own = np.zeros((len(root), self._fixed.sum()))
-        own[self._fixed] = self.root(point, self._total.rules[-1])
-        return np.hstack([own, np.where(self._fixed[:, None], 0, root)])
+        """Return a root of the covariance in which the coefficients take the variances as known.
+
+        Its first columns move the coefficients alone, and the rest move the variances alone.
+        """
+        total = self._total
+        fixed = coefficients(total, total.space.sites[self._fixed])
+        wider = self if np.array_equal(fixed, self._fixed) else Restricted(total, fixed)
+        own = np.zeros((len(root), fixed.sum()))
+        own[fixed] = wider.root(point, total.rules[-1])
+        return np.hstack([own, np.where(fixed[:, None], 0, root)])

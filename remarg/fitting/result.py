@@ -9,15 +9,18 @@ from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
-from scipy.special import ndtri
+from numpy.typing import ArrayLike
+from scipy.special import ndtri, stdtrit
 
 from remarg.errors import StructureError
 from remarg.fitting.estimates import Estimates, Function, jacobian
+from remarg.fitting.satterthwaite import Satterthwaite
 from remarg.integrate.rule import Rule
 from remarg.ir.types import AnyArray
 from remarg.likelihood.likelihood import Likelihood
 from remarg.likelihood.noted_table import NotedTable
 from remarg.likelihood.parameters import flatten, unflatten
+from remarg.likelihood.total import Total
 
 Method = Literal["ML", "REML", "MAP", "plug-in", "complete-data"]
 
@@ -27,6 +30,11 @@ def quantile(level: float) -> float:
     if not (isinstance(level, Real) and 0 < float(level) < 1):
         raise StructureError(f"`level` must lie between 0 and 1, such as 0.95, not {level!r}.")
     return float(ndtri(0.5 + level / 2))
+
+
+def t_quantile(level: float, df: np.ndarray) -> np.ndarray:
+    """Return Student's quantiles for two-sided intervals: the normal one where `df` is infinite."""
+    return np.where(np.isinf(df), quantile(level), stdtrit(df, 0.5 + level / 2))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -81,6 +89,19 @@ class Fit:
     working_rule: Rule
     reml: tuple[str, ...] = ()
     converged: bool = True
+
+    def __post_init__(self) -> None:
+        # Processes evaluate together, and just one of them may go on to print the fit.
+        if self.reml and self.likelihood.parts.distributed:
+            _ = self._satterthwaite
+
+    @cached_property
+    def _satterthwaite(self) -> Satterthwaite | None:
+        """None unless the standard errors are REML's own, which a sandwich's are not."""
+        if not self.reml or self.robust:
+            return None
+        total = Total(self.likelihood.parts, self.estimates.space, None)
+        return Satterthwaite.of(total, self.estimates, self.reml)
 
     @cached_property
     def _params(self) -> dict[str, np.ndarray]:
@@ -148,18 +169,63 @@ class Fit:
             people = max(people, parts.add_up(sum(part.levels for part in parts)))
         return -2 * self.log_likelihood + float(np.log(people)) * self.df
 
+    def degrees_of_freedom(self, slopes: ArrayLike) -> np.ndarray:
+        """Return Satterthwaite's degrees of freedom for linear combinations of the parameters.
+
+        `summary` and `derive` show them, and work out the slopes for you.
+
+        Parameters
+        ----------
+        slopes : array_like
+            Each combination's derivatives by the `df` unconstrained parameters, on the last axis.
+            The sites are in the model's order, and a coefficient is its own unconstrained value.
+
+        Returns
+        -------
+        numpy.ndarray
+            One for each combination. It is infinite unless the fit is by REML, without robust
+            standard errors, and the combination involves a coefficient.
+
+        Raises
+        ------
+        StructureError
+            If the last axis of `slopes` has another length.
+
+        Examples
+        --------
+        >>> import remarg
+        >>> from remarg_models import environment
+        >>> remarg.fit_ml(environment.likelihood()).degrees_of_freedom([[0, 1, 0]])
+        array([inf])
+        """
+        slopes = np.asarray(slopes, float)
+        if slopes.shape[-1:] != (self.df,):
+            raise StructureError(
+                f"`slopes` has shape {slopes.shape}, but needs a last axis of {self.df}: one for "
+                f"each free element of {self.estimates.space.names}."
+            )
+        if self._satterthwaite is None:
+            return np.full(slopes.shape[:-1], np.inf)
+        return self._satterthwaite(slopes @ self.estimates.root)
+
     def _table(self, function: Function, labels: list[str], level: float) -> NotedTable:
-        estimates, limits = self.estimates, self.estimates.interval(function, quantile(level))
-        signs = estimates.infinite(function)
+        estimates, df = self.estimates, np.full(len(labels), np.inf)
+        errors, signs = estimates.errors(function), estimates.infinite(function)
+        if self._satterthwaite is not None:
+            df = self._satterthwaite(jacobian(function, estimates.z, estimates.root))
+        lower, upper = estimates.interval(function, t_quantile(level, df)).T
         values = np.where(signs, np.copysign(np.inf, signs), function(estimates.z))
-        columns = {"estimate": values, "se": estimates.errors(function)}
-        return NotedTable(columns | {"lower": limits[:, 0], "upper": limits[:, 1]}, index=labels)
+        columns = {"estimate": values, "se": errors, "lower": lower, "upper": upper}
+        if self._satterthwaite is not None:
+            columns["df"] = np.where(np.isnan(errors), np.nan, df)
+        return NotedTable(columns, index=labels)
 
     def summary(self, level: float = 0.95) -> NotedTable:
-        """Tabulate the estimates, their standard errors and Wald intervals.
+        """Tabulate the estimates, their standard errors and their intervals.
 
-        An interval is taken on the unconstrained scale and mapped back. Correlations stand in
-        place of the entries of a Cholesky factor.
+        A Wald interval is taken on the unconstrained scale and mapped back. Under REML the
+        coefficients have t intervals, on Satterthwaite's degrees of freedom, unless the standard
+        errors are robust. Correlations stand in place of the entries of a Cholesky factor.
 
         Parameters
         ----------
@@ -170,7 +236,8 @@ class Fit:
         -------
         pandas.DataFrame
             The columns "estimate", "se", "lower" and "upper", with a row for each element of each
-            site. An estimate at a boundary has NaN in the last three. Notes print below the table.
+            site. With t intervals there is also "df", which is infinite for a Wald interval. An
+            estimate at a boundary has NaN in all but the first. Notes print below the table.
 
         Raises
         ------
@@ -189,6 +256,10 @@ class Fit:
         table = self._table(estimates.shown, list(estimates.entries), level)
         robust = "; cluster-robust standard errors" * self.robust
         notes = [f"{100 * level:g}% Wald intervals{robust}."]
+        if "df" in table:
+            notes = [
+                f"{100 * level:g}% intervals: t on Satterthwaite's df, or Wald where df is inf."
+            ]
         if boundary := self.boundary:
             notes.append(f"On the boundary, so without a standard error: {', '.join(boundary)}.")
         if weak := dict.fromkeys(estimates.space.sites[estimates.weak]):
@@ -199,6 +270,8 @@ class Fit:
         self, function: Callable[[dict[str, np.ndarray]], Any], level: float = 0.95
     ) -> pd.DataFrame:
         """Tabulate a function of the parameters, with standard errors by the delta method.
+
+        Under REML a function of the coefficients has a t interval, as in `summary`.
 
         Parameters
         ----------

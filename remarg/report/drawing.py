@@ -4,7 +4,7 @@ The functions here take a plot's arguments as the user gave them, and return the
 matplotlib is imported only when something is drawn.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import product
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,6 +13,7 @@ import numpy as np
 from remarg.errors import StructureError
 from remarg.fitting.result import Fit
 from remarg.frontend.call import unknown_site
+from remarg.frontend.sites import OUTCOMES
 from remarg.likelihood.bound import BoundModel
 from remarg.likelihood.likelihood import Likelihood
 from remarg.prediction.sources import Params, Source, position
@@ -26,6 +27,7 @@ _WIDTH, _HEIGHT = 6.8, 4.2  # of a new figure, in inches, to fit a page of text
 _LEGEND_DROP = 34  # in points below the axes, which clears the ticks and the axis label
 _LEGEND_COLUMNS = 4  # at most
 _LEGEND_WIDTH = 1.15  # of the axes' width, since it may reach under the tick labels
+_MOST_SITES = 3  # that one entry of a legend lists by name
 
 
 def axes(ax: "Axes | None", x: str, y: str, title: str = "", height: float = _HEIGHT) -> "Axes":
@@ -50,9 +52,31 @@ def legend(ax: "Axes") -> "Axes":
     place: dict[str, Any] = {"bbox_to_anchor": (0.5, 0), "bbox_transform": below}
     for columns in range(_LEGEND_COLUMNS, 0, -1):
         box = ax.legend(loc="upper center", ncols=columns, frameon=False, fontsize="small", **place)
+        for text in box.get_texts():
+            text.set_parse_math(False)
         if box.get_window_extent().width <= _LEGEND_WIDTH * ax.bbox.width:
             break
     return ax
+
+
+def _listed(names: Iterable[str], otherwise: str) -> str:
+    names = list(names)
+    return ", ".join(names) if 0 < len(names) <= _MOST_SITES else otherwise
+
+
+def own_name(part: BoundModel, site: str) -> str:
+    """Return what the model calls an effect whose sample site a reparametrisation has renamed."""
+    return next((name for name, sampled in part.aliases.items() if sampled == site), site)
+
+
+def effect_names(part: BoundModel) -> str:
+    """Name the effects for a legend."""
+    return _listed((own_name(part, site) for site in part.effects), "the effects")
+
+
+def outcome_names(part: BoundModel) -> str:
+    """Name the observed sites for a legend."""
+    return _listed(part.named(*OUTCOMES), "data")
 
 
 def one_point(source: Fit | Likelihood, params: object) -> tuple[Likelihood, Params]:

@@ -145,10 +145,11 @@ def plot_integrand(
 
     name = entries.name + ", with the other effects at their modes" * (not line.is_whole)
     ax = drawing.axes(ax, name, "height, relative to each peak", f"{lik.subjects.name} {subject}")
+    g, f = f"g({entries.name})", f"f({drawing.outcome_names(part)} | {entries.name})"
     curves = [
-        ("prior g(b)", prior, GREY),
-        ("likelihood f(data | b)", likelihood, ORANGE),
-        ("integrand f(data | b) g(b)", prior + likelihood, BLUE),
+        (f"prior {g}", prior, GREY),
+        (f"likelihood {f}", likelihood, ORANGE),
+        (f"integrand {f} {g}", prior + likelihood, BLUE),
     ]
     if discrete:
         width = _BAR_WIDTH * min(np.diff(points), default=1)
@@ -169,7 +170,7 @@ def plot_integrand(
         ax.axhline(np.exp(marginal - top), color=ORANGE, linestyle="--", label=label)
         if (mean := line.prior_mean()) is not None:
             plugged = lik.plug_in(point)[overall]
-            label = f"plug-in at the prior mean: log L = {plugged:.3f}"
+            label = f"plug-in at the prior mean of {entries.name}: log L = {plugged:.3f}"
             ax.plot(mean, np.exp(plugged - top), "o", color=RED, label=label)
     ax.set_ylim(top=1.05)
     return drawing.legend(ax)

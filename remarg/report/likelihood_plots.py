@@ -10,29 +10,38 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
+from remarg.backend.progress import progress
 from remarg.errors import StructureError
-from remarg.fitting.result import Fit
+from remarg.fitting.profile import profile
+from remarg.fitting.result import Fit, quantile
+from remarg.frontend.sites import Support
 from remarg.integrate.fixed_rules import GaussHermite
+from remarg.likelihood.bound import BoundModel
 from remarg.likelihood.integrand_slice import dimension, node_count
 from remarg.likelihood.likelihood import Likelihood
 from remarg.prediction.sources import position
 from remarg.report import drawing
 from remarg.report.drawing import BLUE, GREEN, GREY, ORANGE, RED
+from remarg.report.variant_curves import Curves
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _VARIANTS = {
     "marginal": ("marginal", BLUE),
-    "plug_in": ("plug-in at the prior mean", RED),
-    "plug_in_posterior_mean": ("plug-in at the posterior means", "#CC79A7"),
-    "plug_in_posterior_mode": ("plug-in at the posterior modes", ORANGE),
-    "complete": ("complete-data at the posterior modes", GREEN),
-    "expected_log": ("expected log likelihood", GREY),
-    "shared": ("one shared effect", "black"),
+    "plug_in": ("plug-in at the prior mean of {}", RED),
+    "plug_in_posterior_mean": ("plug-in at the posterior means of {}", "#CC79A7"),
+    "plug_in_posterior_mode": ("plug-in at the posterior modes of {}", ORANGE),
+    "complete": ("complete-data at the posterior modes of {}", GREEN),
+    "expected_log": ("expected log likelihood over {}", GREY),
+    "shared": ("{} shared by all subjects", "black"),
 }
 _LEVEL, _POINTS = 0.999, 21  # the default range is wide, since the variants peak elsewhere
-_LEAST_PEAK = 1e-6  # a maximum that is less above the ends may be the integrals' error
+_WIDER = 1.4 ** np.arange(8)  # multiples of that range, out to 35 standard errors, to seek peaks in
+_OFF_BOUND = 1e-3  # of a profile interval, whose ends may be bounds that the parameter cannot take
+_LEAST_DEPTH = 0.1  # a marginal curve that falls by less is too level to set the scale
+_MARGIN = 0.05  # of the view's depth, above and below, as matplotlib leaves
+_MARKS = {-1: "<", 0: "o", 1: ">"}  # by `Peak.side`
 _NODES = (2, 3, 4, 5, 7, 9, 11, 15, 21, 31, 51, 71, 101)  # about evenly spaced on a log axis
 _MOST_NODES, _MOST_EFFECTS = 10_000, 3  # per subject; n nodes for each of d effects are n ** d
 _REFERENCE = 1e-11  # the tolerance of the value that errors are measured from
@@ -46,11 +55,14 @@ def plot_variants(
     *,
     params: Mapping[str, ArrayLike] | None = None,
     variants: Sequence[str] = ("marginal", "plug_in", "complete", "expected_log"),
+    relative: bool = True,
     ax: "Axes | None" = None,
+    progress_bar: bool | None = None,
 ) -> "Axes":
     """Draw the marginal log likelihood and its variants along one parameter, with the rest fixed.
 
-    A dot marks each maximum that lies inside the range.
+    A dot marks each curve's maximum, which is found between the `values` too. A curve that is still
+    rising at an end of the range is measured from that end, where it has an arrowhead instead.
 
     Parameters
     ----------
@@ -59,14 +71,20 @@ def plot_variants(
     parameter : str
         A scalar site, or one element such as "beta[age]".
     values : array_like, optional
-        Where to evaluate. For a fit, by default, across the 99.9% Wald interval.
+        Where to evaluate. For a fit, by default, across a 99.9% interval, and on to the other
+        variants' maxima if they have any nearby.
     params : dict, optional
         For a likelihood: one value of each parameter, by site.
     variants : sequence of str, optional
         Columns of `Likelihood.compare`; by default "marginal", "plug_in", "complete" and
         "expected_log". One that is undefined for the model is left out.
+    relative : bool, default True
+        Whether to draw each curve from its own maximum, as far down as the marginal one falls.
+        Otherwise they share one scale, which shows how far apart their values are.
     ax : matplotlib.axes.Axes, optional
         Where to draw. By default, a new figure.
+    progress_bar : bool, optional
+        Whether to show progress. By default, only for a long call on a terminal or in a notebook.
 
     Returns
     -------
@@ -87,7 +105,7 @@ def plot_variants(
     >>> names = ["marginal", "plug_in"]
     >>> ax = remarg.plot_variants(lik, "sigma", [0.2, 0.4, 0.8], params=params, variants=names)
     >>> ax.get_legend_handles_labels()[1]
-    ['marginal', 'plug-in at the prior mean']
+    ['marginal', 'plug-in at the prior mean of u']
     >>> plt.close(ax.figure)
     """
     lik, point = drawing.one_point(source, params)
@@ -97,26 +115,80 @@ def plot_variants(
     for name in variants:
         position("variants", name, _VARIANTS)
     position("parameter", parameter, elements)
-    if values is None and isinstance(source, Fit):
-        limits = source.summary(_LEVEL).reindex([parameter]).iloc[0]
-        values = np.linspace(limits["lower"], limits["upper"], _POINTS)
+    (site, at), part = elements[parameter], lik.parts[0]
+    chosen, outwards = values is not None, np.zeros((2, 0))
+    if not chosen and isinstance(source, Fit) and parameter in source.estimates.entries:
+        values, outwards = _default_range(source, parameter)
     values = np.asarray(values, float)
-    if values.ndim != 1 or len(values) < 2 or not np.isfinite(values).all():
+    if values.ndim != 1 or not np.isfinite(values).all() or len(values := np.unique(values)) < 2:
         raise StructureError(f"Give `values`: two or more finite values of {parameter!r}.")
-    site, at = elements[parameter]
-    moved, totals, values = np.array(point[site], float), [], np.sort(values)
-    for value in values:
-        moved.flat[at] = value
-        table = lik.compare({**point, site: moved}, columns=variants)
-        totals.append(table.iloc[-1][list(variants)])
-    ax = drawing.axes(ax, parameter, "log likelihood")
-    for name, curve in zip(variants, np.transpose(totals), strict=True):
-        if np.isfinite(curve).any():
-            (label, colour), best = _VARIANTS[name], int(np.nanargmax(curve))
-            ax.plot(values, curve, color=colour, label=label)
-            if curve[best] > max(curve[0], curve[-1]) + _LEAST_PEAK:
-                ax.plot(values[best], curve[best], "o", color=colour)
+
+    def totals(value: float, names: Sequence[str]) -> np.ndarray:
+        bar.update()
+        moved = _moved(part, site, point[site], at, value)
+        return lik.compare({**point, site: moved}, columns=names).iloc[-1].to_numpy()
+
+    with progress("drawing", progress_bar) as bar:
+        curves = Curves(totals)
+        heights = dict(zip(variants, curves(variants, values), strict=True))
+        defined = [name for name, curve in heights.items() if np.isfinite(curve).any()]
+        # The view is as deep as the marginal curve falls, since the others may fall much farther.
+        marginal = heights.get("marginal", np.zeros(1))
+        depth = np.ptp(marginal) if np.ptp(marginal) > _LEAST_DEPTH else np.inf
+        for name in defined:
+            if side := curves.peak(name, values).side:
+                values = np.union1d(values, curves.past_peak(name, outwards[int(side > 0)]))
+        y = "log likelihood" + "\nless each curve's maximum" * relative
+        ax, rising = drawing.axes(ax, parameter, y), False
+        for name in defined:
+            peak, (label, colour) = curves.peak(name, values), _VARIANTS[name]
+            points, top = (np.union1d(values, peak.at), peak.height) if relative else (values, 0)
+            if relative and not chosen:
+                points = curves.visible(name, points, top - depth)
+            label = label.format(drawing.effect_names(part))
+            ax.plot(points, curves([name], points)[0] - top, color=colour, label=label)
+            if peak.side == 0 or (peak.side and relative):
+                ax.plot(peak.at, peak.height - top, _MARKS[peak.side], color=colour, zorder=3)
+                rising |= peak.side != 0
+        if rising:
+            ax.plot([], [], "<", color="black", fillstyle="none", label="still rising at the edge")
+    if relative and depth < np.inf:
+        ax.set_ylim(-(1 + _MARGIN) * depth, _MARGIN * depth)
     return drawing.legend(ax)
+
+
+def _default_range(fit: Fit, parameter: str) -> tuple[np.ndarray, np.ndarray]:
+    """Return values across an interval, and a row of points that lead away from each end."""
+    estimates = fit.estimates
+    row, (site, _) = list(estimates.entries).index(parameter), estimates.entries[parameter]
+
+    def value(z: np.ndarray) -> np.ndarray:
+        return estimates.shown(z)[[row]]
+
+    poor = site in estimates.space.sites[estimates.weak] or np.isnan(estimates.errors(value)).any()
+    if poor and not fit.likelihood.parts.weighted:
+        low, high = profile(fit, parameter, _LEVEL).loc[parameter, ["lower", "upper"]]
+        shares = np.linspace(_OFF_BOUND, 1 - _OFF_BOUND, _POINTS)
+        return (1 - shares) * low + shares * high, np.zeros((2, 0))
+    outwards = np.vstack([estimates.interval(value, quantile(_LEVEL) * k) for k in _WIDER]).T
+    return np.linspace(*outwards[:, 0], _POINTS), outwards
+
+
+def _moved(part: BoundModel, site: str, array: ArrayLike, at: int, value: float) -> np.ndarray:
+    """Set one element. As in a summary, a correlation stands for its Cholesky factor's entry."""
+    moved = np.array(array, float)
+    if part.sites[site].support != Support.CORRELATION:
+        moved.flat[at] = value
+        return moved
+    moved, index = moved @ moved.mT, np.unravel_index(at, moved.shape)
+    moved[index] = moved.mT[index] = value
+    try:
+        return np.linalg.cholesky(moved)
+    except np.linalg.LinAlgError:
+        raise StructureError(
+            f"With the others fixed, no correlation matrix {site!r} has this entry at {value:.3g}. "
+            "Give a narrower range of `values`."
+        ) from None
 
 
 def plot_error(
@@ -125,6 +197,7 @@ def plot_error(
     *,
     params: Mapping[str, ArrayLike] | None = None,
     ax: "Axes | None" = None,
+    progress_bar: bool | None = None,
 ) -> "Axes":
     """Draw the error of the sample's log likelihood against the number of nodes per subject.
 
@@ -142,6 +215,8 @@ def plot_error(
         For a likelihood: one value of each parameter, by site.
     ax : matplotlib.axes.Axes, optional
         Where to draw. By default, a new figure.
+    progress_bar : bool, optional
+        Whether to show progress. By default, only for a long call on a terminal or in a notebook.
 
     Returns
     -------
@@ -186,7 +261,8 @@ def plot_error(
         return max(abs(other.total(point) - exact), floor)
 
     sizes = sorted(nodes) if nodes is not None else [n for n in _NODES if n**dim <= _MOST_NODES]
-    errors = [error(using(rule=GaussHermite(n))) for n in (1, *sizes)]
+    rules = [GaussHermite(n) for n in (1, *sizes)]
+    errors = [error(using(rule=rule)) for rule in progress("drawing", progress_bar, rules)]
     default = using()
     count = max(node_count(part, part.params(point)) for part in default.parts)
 

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from remarg.backend.progress import progress
 from remarg.errors import StructureError
 from remarg.fitting.result import Fit
 from remarg.frontend.sites import Support
@@ -114,8 +115,7 @@ def plot_effects(
     known = Source.of(source, params)
     part = known.lik.parts.only("plot_effects")
     if site is None:
-        site = drawing.effect_site(part, None)
-        site = next((name for name, s in part.aliases.items() if s == site), site)
+        site = drawing.own_name(part, drawing.effect_site(part, None))
     flat, name, labels, dim = drawing.entries(part, site, component)
     rows = np.arange(len(flat))
     if site in part.effects and part.sites[site].support == Support.LABEL:
@@ -130,7 +130,7 @@ def plot_effects(
         ax, _ = _rows(ax, f"probability of each class of {name}", dim, labels[order])
         edges, ends = np.arange(len(rows) + 1) - 0.5, np.cumsum(probs[order], axis=1)
         for k, (end, share) in enumerate(zip(ends.T, probs[order].T, strict=True)):
-            style: dict[str, Any] = {"orientation": "horizontal", "label": f"class {k}"}
+            style: dict[str, Any] = {"orientation": "horizontal", "label": f"class {k} of {name}"}
             ax.stairs(end, edges, baseline=end - share, fill=True, **style)
         ax.set_xlim(0, 1)
         return drawing.legend(ax)
@@ -144,7 +144,8 @@ def plot_effects(
     else:
         ax.fill_betweenx(rows, table["lower"], table["upper"], alpha=0.3, linewidth=0, **style)
     shape = "o" if named else "-"
-    ax.plot(table["estimate"], rows, shape, markersize=4, color=BLUE, label="mean given the data")
+    label = f"mean of {name} given {drawing.outcome_names(part)}"
+    ax.plot(table["estimate"], rows, shape, markersize=4, color=BLUE, label=label)
     return drawing.legend(ax)
 
 
@@ -272,6 +273,7 @@ def plot_curves(
     at_most: int | None = None,
     params: object = None,
     ax: "Axes | None" = None,
+    progress_bar: bool | None = None,
 ) -> "Axes":
     """Draw each subject's mean along a covariate, with the population average.
 
@@ -296,6 +298,8 @@ def plot_curves(
         container or in a dict with the draws on each first axis.
     ax : matplotlib.axes.Axes, optional
         Where to draw. By default, a new figure.
+    progress_bar : bool, optional
+        Whether to show progress. By default, only for a long call on a terminal or in a notebook.
 
     Returns
     -------
@@ -318,7 +322,7 @@ def plot_curves(
     >>> lik, params = environment.likelihood(), {"alpha": -1.9, "beta": 0.2, "sigma": 2.9}
     >>> ax = remarg.plot_curves(lik, "y", {"taxes": [0, 1]}, params=params)
     >>> ax.get_legend_handles_labels()[1]
-    ['subjects', 'population average', 'at the prior mean']
+    ['subjects, each at its own u', 'population average', 'at the prior mean of u']
     >>> plt.close(ax.figure)
     """
     known = Source.of(source, params)
@@ -331,7 +335,7 @@ def plot_curves(
         )
     (argument,), values, size = along, np.sort(grids[0]), len(part.subjects)
     call, columns = part.working_call, []
-    for value in values:
+    for value in progress("drawing", progress_bar, values):
         new = call.changed(data).changed({argument: value})
         fitted, population = (Estimand(part, site, new, given) for given in (call, None))
         means = [_mean(known, fitted), _mean(known, population), _at_prior_mean(known, population)]
@@ -344,11 +348,13 @@ def plot_curves(
 
     name = f"mean of {site}" if at_most is None else f"P({site} ≤ {at_most})"
     ax = drawing.axes(ax, argument, name)
-    opacity = 2 / (2 + len(shown) ** 0.4)  # fainter as they grow many, but still visible
+    opacity = 3 / (3 + len(shown) ** 0.4)  # fainter as they grow many, but still visible
     lines = ax.plot(values, own[shown].T, color=GREY, linewidth=0.8, alpha=opacity)
-    some = f"{len(shown)} of {len(ranked):,} " * (len(shown) < len(ranked))
-    lines[0].set_label(f"{some}subjects")
+    some = f" ({len(shown)} of {len(ranked):,})" * (len(shown) < len(ranked))
+    names = drawing.effect_names(part)
+    lines[0].set_label(f"subjects{some}, each at its own {names}")
     ax.plot(values, weights @ averaged[present], color=BLUE, lw=2.5, label="population average")
     if np.isfinite(plugged[present]).all():
-        ax.plot(values, weights @ plugged[present], "--", color=RED, label="at the prior mean")
+        label = f"at the prior mean of {names}"
+        ax.plot(values, weights @ plugged[present], "--", color=RED, label=label)
     return drawing.legend(ax)

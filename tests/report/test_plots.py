@@ -62,6 +62,12 @@ def drawn(ax, label):
     return artist
 
 
+def marks(ax, label, shapes):
+    """Return the places of the markers that have one of these shapes, and a curve's colour."""
+    lines = [line for line in ax.lines if line.get_color() == drawn(ax, label).get_color()]
+    return [line.get_xydata()[0].tolist() for line in lines if line.get_marker() in list(shapes)]
+
+
 def assert_curve(ax, label, density):
     x, y = drawn(ax, label).get_data()
     assert_allclose(y, density(x) / density(x).max(), atol=1e-9)
@@ -76,8 +82,8 @@ def test_integrand_of_a_logistic_model(ax):
         return special.expit(at["alpha"] + at["beta"] + u) * special.expit(-at["alpha"] - u)
 
     prior = stats.norm(0, at["sigma"]).pdf
-    assert_curve(ax, "prior", prior)
-    assert_curve(ax, "likelihood", likelihood)
+    assert_curve(ax, "prior g(u)", prior)
+    assert_curve(ax, "likelihood f(y | u)", likelihood)
     assert_curve(ax, "integrand", lambda u: prior(u) * likelihood(u))
     u = np.linspace(-20, 20, 400_001)
     top = likelihood(drawn(ax, "prior").get_xdata()).max()
@@ -134,7 +140,7 @@ def test_integrand_finds_a_subject_in_a_later_part(ax):
 
 def test_variants(shops, ax):
     taus, residuals = np.array([0.5, 1.5, 9.0]), Y - AT["beta"] * X
-    remarg.plot_variants(shops, "tau", taus, params=AT, ax=ax)
+    remarg.plot_variants(shops, "tau", taus, params=AT, relative=False, ax=ax)
     laws = [stats.multivariate_normal(cov=np.eye(2) + tau**2) for tau in taus]
     marginal = [law.logpdf(residuals.reshape(3, 2)).sum() for law in laws]
     plugged = stats.norm.logpdf(residuals).sum()
@@ -142,7 +148,51 @@ def test_variants(shops, ax):
     assert_allclose(drawn(ax, "plug-in").get_ydata(), plugged)
     assert_allclose(drawn(ax, "expected").get_ydata(), plugged - 3 * taus**2)
     (dot,) = [line for line in ax.lines if line.get_marker() == "o"]
-    assert_allclose(dot.get_xydata(), [[1.5, marginal[1]]])
+    best = np.mean(residuals.reshape(3, 2).mean(axis=1) ** 2) - 1 / 2
+    top = stats.multivariate_normal(cov=np.eye(2) + best).logpdf(residuals.reshape(3, 2)).sum()
+    assert_allclose(dot.get_xydata(), [[best**0.5, top]], rtol=1e-3)
+
+    ax.clear()
+    remarg.plot_variants(shops, "tau", taus, params=AT, ax=ax)
+    x, y = drawn(ax, "marginal").get_data()
+    assert_allclose(y[np.isin(x, taus)], marginal - top, atol=1e-6)
+    assert_allclose(marks(ax, "marginal", "o"), [[best**0.5, 0]], rtol=1e-3)
+    assert_allclose(drawn(ax, "plug-in at the prior mean of u").get_ydata(), 0, atol=1e-9)
+    assert marks(ax, "expected", "<") == [[0.5, 0]] and not marks(ax, "plug-in", "o<>")
+
+
+@pytest.mark.slow
+def test_the_default_range_reaches_the_variants_maxima(ax):
+    fit = remarg.fit_ml(environment.likelihood())
+    remarg.plot_variants(fit, "alpha", ax=ax)
+    assert_allclose(marks(ax, "marginal", "o"), [[SURVEY["estimates"]["alpha"], 0]], atol=1e-3)
+    # With u at 0, the expected number of 1,144 people's yeses equals the 693 that were seen.
+    ((alpha, _),) = marks(ax, "plug-in", "o")
+    assert_allclose(1144 * special.expit([alpha, alpha + fit.params["beta"]]).sum(), 693, atol=0.1)
+    assert -15 < ax.get_ylim()[0] < -5
+
+
+@pytest.mark.slow
+def test_variants_along_an_sd_of_zero_and_a_correlation(ax):
+    flat = remarg.marginalize(linear, "u").bind(SUBJECT, X, X)
+    remarg.plot_variants(remarg.fit_ml(flat), "tau", variants="marginal", ax=ax)
+    assert 0 < marks(ax, "marginal", "<")[0][0] < 0.05
+
+    def paired(y):
+        root = numpyro.sample("r", dist.LKJCholesky(2))
+        with numpyro.plate("pair", len(y)):
+            b = numpyro.sample("b", dist.MultivariateNormal(np.zeros(2), scale_tril=root))
+            numpyro.sample("y", dist.Normal(b, 1).to_event(1), obs=y)
+
+    ax.clear()
+    lik, y = remarg.marginalize(paired, "b").bind(Y.reshape(3, 2)), Y.reshape(3, 2)
+    remarg.plot_variants(
+        lik, "r[1, 0]", [-0.5, 0.7], params={"r": np.eye(2)}, relative=False, ax=ax
+    )
+    expected = [
+        stats.multivariate_normal(cov=[[2, r], [r, 2]]).logpdf(y).sum() for r in (-0.5, 0.7)
+    ]
+    assert_allclose(drawn(ax, "marginal").get_ydata(), expected)
 
 
 def test_error(ax):

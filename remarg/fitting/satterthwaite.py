@@ -1,0 +1,57 @@
+"""Satterthwaite's degrees of freedom for a REML fit, as in lmerTest.
+
+A combination of the coefficients has a variance v that is itself estimated, through the variance
+parameters. The multiple of a chi-squared law that matches its first two moments has 2 v**2 / var(v)
+degrees of freedom, with var(v) by the delta method. A variance at a boundary is held there.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from remarg.fitting.estimates import Estimates, jacobian
+from remarg.fitting.restricted import Restricted, coefficients
+from remarg.likelihood.total import Total
+
+
+class Satterthwaite(NamedTuple):
+    """How the coefficients' information depends on the variance parameters.
+
+    Attributes
+    ----------
+    changes
+        Its derivatives along a root of their covariance, on the last axis. The coefficients are
+        whitened, so the information is the identity, and their covariance changes by minus these.
+    """
+
+    changes: np.ndarray
+
+    @classmethod
+    def of(cls, total: Total, estimates: Estimates, reml: Iterable[str]) -> "Satterthwaite":
+        """Differentiate at estimates whose root is from `Restricted.decoupled`."""
+        fixed, rule = coefficients(total, reml), total.rules[-1]
+        own, rest = np.hsplit(estimates.root, [fixed.sum()])
+        # Each column costs evaluations, so take a root with one for each free variance parameter.
+        free = rest.any(axis=1)
+        variances = np.zeros((len(free), free.sum()))
+        variances[free] = np.linalg.qr(rest[free].T, mode="r").T
+        if not free.any():
+            return cls(np.zeros((fixed.sum(), fixed.sum(), 0)))
+        restricted, top = Restricted(total, fixed), total(estimates.z, rule)
+
+        def information(z: np.ndarray) -> np.ndarray:
+            return restricted.information(total(z, rule, top), rule, own[fixed])
+
+        return cls(jacobian(information, estimates.z, variances))
+
+    def __call__(self, slopes: np.ndarray) -> np.ndarray:
+        """Return the degrees of freedom of combinations, from their slopes along the root.
+
+        The share of v that comes from slopes by the variance parameters is taken as known.
+        """
+        own = slopes[..., : len(self.changes)]
+        gradient = np.einsum("...i,ijk,...j->...k", own, self.changes, own, optimize=True)
+        variance, spread = np.sum(slopes**2, axis=-1), np.linalg.norm(gradient, axis=-1)
+        with np.errstate(all="ignore"):
+            return np.where(spread == 0, np.inf, 2 * (variance / spread) ** 2)
