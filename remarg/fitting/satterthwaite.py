@@ -33,10 +33,10 @@ class Satterthwaite(NamedTuple):
         fixed, rule = coefficients(total, reml), total.rules[-1]
         own, rest = np.hsplit(estimates.root, [fixed.sum()])
         # Each column costs evaluations, so take a root with one for each free variance parameter.
-        free = rest.any(axis=1)
-        variances = np.zeros((len(free), free.sum()))
-        variances[free] = np.linalg.qr(rest[free].T, mode="r").T
-        if not free.any():
+        free = np.flatnonzero(rest.any(axis=1))
+        variances = np.zeros((len(rest), len(free)))
+        variances[free] = np.linalg.qr(rest[free].T).R.T
+        if not len(free):
             return cls(np.zeros((fixed.sum(), fixed.sum(), 0)))
         restricted, top = Restricted(total, fixed), total(estimates.z, rule)
 

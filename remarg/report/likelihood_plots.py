@@ -148,7 +148,8 @@ def plot_variants(
             label = label.format(drawing.effect_names(part))
             ax.plot(points, curves([name], points)[0] - top, color=colour, label=label)
             if peak.side == 0 or (peak.side and relative):
-                ax.plot(peak.at, peak.height - top, _MARKS[peak.side], color=colour, zorder=3)
+                layer = 3 + (name == "marginal")  # above the lines, and above a mark in one place
+                ax.plot(peak.at, peak.height - top, _MARKS[peak.side], color=colour, zorder=layer)
                 rising |= peak.side != 0
         if rising:
             ax.plot([], [], "<", color="black", fillstyle="none", label="still rising at the edge")
@@ -171,7 +172,7 @@ def _default_range(fit: Fit, parameter: str) -> tuple[np.ndarray, np.ndarray]:
         shares = np.linspace(_OFF_BOUND, 1 - _OFF_BOUND, _POINTS)
         return (1 - shares) * low + shares * high, np.zeros((2, 0))
     outwards = np.vstack([estimates.interval(value, quantile(_LEVEL) * k) for k in _WIDER]).T
-    return np.linspace(*outwards[:, 0], _POINTS), outwards
+    return np.linspace(outwards[0, 0], outwards[1, 0], _POINTS), outwards
 
 
 def _moved(part: BoundModel, site: str, array: ArrayLike, at: int, value: float) -> np.ndarray:

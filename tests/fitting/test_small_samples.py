@@ -85,7 +85,8 @@ def test_a_balanced_trial_has_the_exact_t_interval():
         fit.degrees_of_freedom([0, 1])
 
     y = y - 0.9 * y.mean(axis=1, keepdims=True)
-    assert (fit := fit_trial(y)).boundary == ("between",)
+    fit = fit_trial(y)
+    assert fit.boundary == ("between",)
     assert_anova(fit, y)
     assert np.isnan(fit.summary().loc["between", "df"])
 
