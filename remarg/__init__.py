@@ -19,6 +19,7 @@ from remarg.likelihood.likelihood import Likelihood, combine
 from remarg.prediction.contrasts import average_coefficients, contrast
 from remarg.prediction.predict import predict
 from remarg.prediction.simulation import bootstrap, simulate
+from remarg.report.cross_validation import loo
 from remarg.report.integrand_plot import plot_integrand
 from remarg.report.likelihood_plots import plot_error, plot_variants
 from remarg.report.posterior import nuts, to_arviz
@@ -45,6 +46,7 @@ __all__ = [
     "fit_map",
     "fit_ml",
     "fit_variant",
+    "loo",
     "lr_test",
     "marginalize",
     "nuts",

@@ -308,6 +308,16 @@ class BoundModel:
         """Return the same model as if `marginalize` had been given this `rule` and `tol`."""
         return replace(self, options=replace(self.options, rule=rule, tol=tol))
 
+    def with_fewer(self, subject: int, people: float) -> "BoundModel":
+        """Return the same model with a subject's count lowered, perhaps by part of a person.
+
+        Counts are arguments of the compiled code and change no shape, so this compiles nothing.
+        """
+        given = self.subjects.counts
+        counts = np.ones(len(self.subjects)) if given is None else np.array(given, float)
+        counts[subject] -= people
+        return replace(self, subjects=replace(self.subjects, counts=counts))
+
 
 def bind(
     call: Call, options: Options, targets: Collection[str] = (), traced: Traced | None = None

@@ -163,6 +163,11 @@ class Total:
         sound = not failures and np.isfinite(value) and (not gradient or np.isfinite(slope).all())
         return Point(z, value if sound else -np.inf, np.array(slope), total, results)
 
+    def of_part(self, number: int, z: np.ndarray, tol: float) -> Evaluation:
+        """Return one part's log likelihoods by subject, verified to `tol` or to a looser own."""
+        verified = self.rules[-1]
+        return self._run(number, z, replace(verified, tol=max(verified.tol, tol)), None, 0.0)[0]
+
     def traceable(self, near: Point) -> TraceableTotal | None:
         """Return the log likelihood for use under `jit`, unless it takes several devices."""
         if self.parts.distributed or len(set(self._devices)) > 1:

@@ -27,6 +27,16 @@ def text(label: object) -> str:
     return ", ".join(map(str, label)) if isinstance(label, tuple) else str(label)
 
 
+def people(parts: Parts, which: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return how often each of some subjects occurs in the expanded data, and their labels."""
+    subjects = parts.subjects
+    if subjects.counts is None:
+        return which.astype(int), subjects.labels[which]
+    times = which * subjects.counts.astype(int)
+    pairs = zip(subjects.labels, times, strict=True)
+    return times, np.array([f"{text(label)} #{k + 1}" for label, n in pairs for k in range(n)])
+
+
 def _storable(labels: np.ndarray) -> np.ndarray:
     """Return labels as they are if they are numbers, times or text, and otherwise as text."""
     return np.array(list(map(text, labels))) if labels.dtype == object else labels

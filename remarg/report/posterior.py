@@ -6,15 +6,14 @@ installed arviz's container, which has no one type to name.
 
 import warnings
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 from numpy.typing import ArrayLike
 from numpyro.infer import MCMC
-from tqdm.auto import tqdm
 
+from remarg.backend.progress import progress
 from remarg.errors import StructureError
 from remarg.fitting.maximum import require_likelihood
 from remarg.frontend.sites import Kind
@@ -23,7 +22,7 @@ from remarg.likelihood.parameters import Space
 from remarg.likelihood.total import Total
 from remarg.prediction.sources import joined_chains, require_whole, stacked
 from remarg.report.groups import Completion
-from remarg.sampling.run import Settings, sample
+from remarg.sampling.run import ACCEPTANCE, TREE_DEPTH, Settings, sample
 
 # Two evaluations of one log posterior may differ by twice `tol` for each subject, and by rounding.
 # The subjects' errors partly cancel, so no more than this many are counted.
@@ -56,13 +55,14 @@ def nuts(
     seed: int,
     num_chains: int = 4,
     num_samples: int = 1000,
-    target_accept_prob: float = 0.85,
-    max_tree_depth: int = 10,
+    target_accept_prob: float = ACCEPTANCE,
+    max_tree_depth: int = TREE_DEPTH,
     start: Mapping[str, ArrayLike] | None = None,
     per_subject: bool = True,
     predictive: str | None = None,
     rows: bool = False,
-    progress_bar: bool = True,
+    prior: bool = False,
+    progress_bar: bool | None = None,
 ) -> Any:
     """Sample the parameters' posterior with the effects integrated out, and recover the effects.
 
@@ -90,23 +90,29 @@ def nuts(
     per_subject : bool, default True
         Whether to keep a draw of the effects, and each subject's log likelihood, for every draw.
     predictive : {None, "same", "new"}, default None
-        Add posterior predictive draws, for the same subjects or for new ones.
+        Add posterior predictive draws, for the same subjects or for new ones. arviz's predictive
+        plots, such as the rootogram, need them.
     rows : bool, default False
         Add each observed site's conditional log likelihood, row by row. Masked rows are NaN, and
-        `counts` are expanded.
-    progress_bar : bool, default True
-        Whether to show progress.
+        `counts` are expanded. ``az.loo_pit`` needs this and ``predictive="same"``. With "new" it would be
+        wrong, so the rows then get a last axis of length 1, on which it fails.
+    prior : bool, default False
+        Add the groups "prior" and "prior_predictive", with as many draws in one chain.
+    progress_bar : bool, optional
+        Whether to show progress. By default, only on a terminal or in a notebook.
 
     Returns
     -------
     arviz.InferenceData or xarray.DataTree
         The installed arviz's container. Its log likelihood "marginal" has one entry per subject, so
-        ``az.loo`` leaves one subject out. Subjects with no observations have none.
+        `loo` and ``az.loo`` leave one subject out. Subjects with no observations have none. The
+        group "log_prior" has each parameter's log prior density.
 
     Raises
     ------
     StructureError
-        If an argument is invalid, or the result would take over 8 GiB.
+        If an argument is invalid, if the result would take over 8 GiB, or if `prior` is set and a
+        prior cannot be drawn from.
     AccuracyError
         If an integral over the effects does not reach its tolerance.
 
@@ -141,10 +147,9 @@ def nuts(
             f"`target_accept_prob` must lie between 0 and 1, not {target_accept_prob}."
         )
     count = num_chains * num_samples
-    complete = Completion(lik.parts, count, per_subject, predictive, rows)
+    complete = Completion(lik.parts, count, seed, per_subject, predictive, rows, prior)
     settings = Settings(seed, num_chains, num_samples, target_accept_prob, max_tree_depth, start)
-    progress = partial(tqdm, disable=not progress_bar, leave=False)
-    with progress(total=0, desc="sampling") as bar:
+    with progress("sampling", progress_bar, total=0) as bar:
         run = sample(lik.parts, settings, bar, complete.compile_ahead)
     if divergences := int(run.stats["diverging"].sum()):
         warnings.warn(
@@ -159,8 +164,13 @@ def nuts(
             "slowly. Raise max_tree_depth, or reparameterise the model.",
             stacklevel=2,
         )
-    with progress(total=count * len(lik.parts), desc="effects") as bar:
-        return complete(run.params, stats, run.facts, seed, bar)
+    # With these, `loo` samples again as this run did, on the code that was compiled for it.
+    how = {
+        "rule": run.rule,
+        "max_tree_depth": max_tree_depth,
+        "target_accept_prob": target_accept_prob,
+    }
+    return complete(run.params, stats, run.facts | how, progress_bar)
 
 
 def _require_same_posterior(lik: Likelihood, mcmc: MCMC) -> None:
@@ -199,6 +209,8 @@ def to_arviz(
     per_subject: bool = True,
     predictive: str | None = None,
     rows: bool = False,
+    prior: bool = False,
+    progress_bar: bool | None = None,
 ) -> Any:
     """Return the container of `nuts` from your own ``MCMC`` run on the marginal model.
 
@@ -216,10 +228,16 @@ def to_arviz(
     per_subject : bool, default True
         Whether to keep a draw of the effects, and each subject's log likelihood, for every draw.
     predictive : {None, "same", "new"}, default None
-        Add posterior predictive draws, for the same subjects or for new ones.
+        Add posterior predictive draws, for the same subjects or for new ones. arviz's predictive
+        plots, such as the rootogram, need them.
     rows : bool, default False
         Add each observed site's conditional log likelihood, row by row. Masked rows are NaN, and
-        `counts` are expanded.
+        `counts` are expanded. ``az.loo_pit`` needs this and ``predictive="same"``. With "new" it would be
+        wrong, so the rows then get a last axis of length 1, on which it fails.
+    prior : bool, default False
+        Add the groups "prior" and "prior_predictive", with as many draws in one chain.
+    progress_bar : bool, optional
+        Whether to show progress. By default, only on a terminal or in a notebook.
 
     Returns
     -------
@@ -230,7 +248,7 @@ def to_arviz(
     ------
     StructureError
         If the run has no draws, or was on another model or other data; if an argument is invalid;
-        or if the result would take over 8 GiB.
+        if the result would take over 8 GiB; or if `prior` is set and a prior cannot be drawn from.
     AccuracyError
         If an integral over the effects does not reach its tolerance.
 
@@ -270,5 +288,5 @@ def to_arviz(
     lead = next(iter(chains.values())).shape[:2]
     params, count = stacked(part, joined_chains(chains))
     params = {name: values.reshape(*lead, *values.shape[1:]) for name, values in params.items()}
-    complete = Completion(lik.parts, count, per_subject, predictive, rows)
-    return complete(params, _with_depths(stats, None), {}, seed, None)
+    complete = Completion(lik.parts, count, seed, per_subject, predictive, rows, prior)
+    return complete(params, _with_depths(stats, None), {}, progress_bar)

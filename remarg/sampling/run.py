@@ -22,6 +22,7 @@ from remarg.sampling.modes import find_modes
 from remarg.sampling.potential import Potential, potential_about
 from remarg.sampling.warmup import Ensemble, dispersed
 
+ACCEPTANCE, TREE_DEPTH = 0.85, 10  # the defaults: Stan's depth, and steps a little under Stan's
 # The points at which a rule is checked, before a run and after it. Each costs a verified value.
 _PROBES, _CHECKS = 6, 12
 _PROBE_SPREAD = 1.2  # sds: a little wider than Laplace's approximation, whose tails are too light
@@ -32,7 +33,14 @@ _LEAST_VARIANCE = 1e-12  # gives a direction in which the draws did not move a l
 
 @dataclass(frozen=True)
 class Settings:
-    """The arguments of `nuts` that bear on the chains."""
+    """The arguments of `nuts` that bear on the chains.
+
+    Attributes
+    ----------
+    rule
+        The number of the rule that an earlier run ended on, and for which the chains are therefore
+        compiled. It is kept unless it is not good enough.
+    """
 
     seed: int
     chains: int
@@ -40,12 +48,23 @@ class Settings:
     acceptance: float
     max_tree_depth: int
     start: object
+    rule: int | None = None
 
 
 @dataclass(frozen=True)
 class Run:
-    """Parameters and sampler statistics by chain and draw, and facts about how they were made."""
+    """Parameters and sampler statistics by chain and draw, and facts about how they were made.
 
+    Attributes
+    ----------
+    z
+        The unconstrained parameters, by chain and draw.
+    rule
+        The number of the rule that the chains ran on.
+    """
+
+    z: np.ndarray
+    rule: int
     params: dict[str, np.ndarray]
     stats: dict[str, np.ndarray]
     facts: dict[str, object]
@@ -84,10 +103,11 @@ def sample(parts: Parts, settings: Settings, bar: tqdm, meanwhile: Callable[[lis
     modes, trusted = find_modes(total, settings.start)
 
     half = _PROBE_SPREAD * rng.standard_normal((_PROBES // 2, len(space.sites)))
-    rule, probes = total.rules[0], np.concatenate([half, -half])
+    rule, probes = total.rules[settings.rule or 0], np.concatenate([half, -half])
+    bound = AIMED if settings.rule is None else ALLOWED
     for point, root in modes:
         tails = list(tail_points(total, point.z, root, point)) if trusted else []
-        rule, _ = choose(total, point.z + probes @ root.T, tails, point, rule, AIMED)
+        rule, _ = choose(total, point.z + probes @ root.T, tails, point, rule, bound)
     modes = [mode._replace(point=total(mode.point.z, rule, mode.point)) for mode in modes]
     potential = potential_about(total, modes, rule, settings.max_tree_depth)
     plausible = [space.params(potential.position(0, _FAR_OUT * t)) for t in probes]
@@ -121,4 +141,5 @@ def sample(parts: Parts, settings: Settings, bar: tqdm, meanwhile: Callable[[lis
     stats = draws | {"step_size": np.full(draws["lp"].shape, ensemble.step_size)}
     adaptation = "inverse Hessian" if kept else "full"
     facts = {"adaptation": adaptation, "rule_error_sd": error, "modes": len(modes)}
-    return Run(params, stats, facts)
+    z = np.array(list(map(potential.position, which, t))).reshape(*draws["lp"].shape, -1)
+    return Run(z, total.rules.index(rule), params, stats, facts)

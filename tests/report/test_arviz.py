@@ -20,6 +20,7 @@ import remarg
 from remarg import StructureError
 
 pytestmark = pytest.mark.filterwarnings("ignore:Estimated shape parameter")
+OLD = az.__version__.startswith("0.")
 LABELS = ["ann", "bob", "cy/d", "eve"]
 
 
@@ -55,7 +56,7 @@ def lik():
 
 @pytest.fixture(scope="module")
 def idata(lik):
-    return remarg.nuts(lik, seed=0, predictive="same", rows=True, progress_bar=False)
+    return remarg.nuts(lik, seed=0, predictive="same", rows=True, prior=True)
 
 
 @pytest.fixture(scope="module")
@@ -118,6 +119,76 @@ def test_arviz_summarises_plots_and_saves_it(lik, idata, stock, tmp_path):
     assert_array_equal(loaded.log_likelihood["marginal"], idata.log_likelihood["marginal"])
     sigma = remarg.predict(lik, "sigma", population=True, params=loaded, draws=4000)
     assert sigma["estimate"].item() == pytest.approx(flat(idata.posterior, "sigma").mean())
+
+
+def test_the_prior_groups_follow_the_model(idata):
+    a, sigma = flat(idata.posterior, "a"), flat(idata.posterior, "sigma")
+    laws = {"a": stats.norm(), "sigma": stats.gamma(4, scale=1 / 5)}
+    assert list(idata.log_prior.data_vars) == list(laws)
+    for (name, law), values in zip(laws.items(), (a, sigma), strict=True):
+        assert_allclose(flat(idata.log_prior, name), law.logpdf(values))
+        assert stats.kstest(flat(idata.prior, name), law.cdf).pvalue > 1e-3
+    a, sigma, z, u = (flat(idata.prior, name) for name in ("a", "sigma", "z", "u"))
+    assert stats.kstest(z.ravel(), "norm").pvalue > 1e-3
+    assert_allclose(u, sigma[:, None] * z)
+    rate = np.exp(a[:, None] + X + u[:, G])
+    assert np.std((flat(idata.prior_predictive, "y") - rate) / rate**0.5) == pytest.approx(1, 0.05)
+    assert list(idata.prior["person"].values) == LABELS
+    assert idata.prior_predictive["y"].dims == idata.posterior_predictive["y"].dims
+
+
+def loo_pit(idata):
+    return az.loo_pit(idata, y="y") if OLD else az.loo_pit(idata)["y"]
+
+
+def test_arviz_checks_the_prior_and_the_predictions(idata):
+    sensitivity = (az.psens if OLD else az.psense)(idata, var_names=["a", "sigma"])
+    assert all(0 < sensitivity[name] < 1 for name in ("a", "sigma"))
+    assert np.all(np.abs(loo_pit(idata) - 0.5) <= 0.5)
+
+
+@pytest.mark.slow
+def test_loo_pit_is_right_for_the_same_subjects_and_fails_for_new_ones(tmp_path):
+    def gaussian():
+        u = numpyro.sample("u", dist.Normal(0, SIGMA), sample_shape=(4,))
+        numpyro.sample("y", dist.Normal(numpyro.sample("a", dist.Normal()) + u[G], 2), obs=Y * 0.5)
+
+    lik = remarg.marginalize(gaussian, "u").bind()
+    precision = np.linalg.inv(1 + SIGMA**2 * (G[:, None] == G) + 4 * np.eye(len(G)))
+    expected = stats.norm.cdf(precision @ Y * 0.5 / np.sqrt(np.diag(precision)))
+    same, new = (remarg.nuts(lik, seed=0, predictive=p, rows=True) for p in ("same", "new"))
+    assert_allclose(loo_pit(same), expected, atol=0.04)
+    new.to_netcdf(path := str(tmp_path / "new.nc"))
+    for barred in (new, az.from_netcdf(path)):
+        with pytest.raises(ValueError, match="same shape" if OLD else "needs_predictive_same"):
+            loo_pit(barred)
+    assert az.compare({"same": same, "new": new}, var_name="y")["elpd_diff"].abs().max() < 1e-9
+    matplotlib.use("agg")
+    (az.plot_ppc if OLD else az.plot_ppc_dist)(new)
+    plt.close("all")
+
+
+@pytest.mark.slow
+def test_parts_share_a_prior_draw_and_each_person_has_a_count_of_their_own():
+    def counted(y):
+        a = numpyro.sample("a", dist.Normal(3, 0.5))
+        with numpyro.plate("person", len(y)):
+            u = numpyro.sample("u", dist.Normal(0, 0.5))
+            numpyro.sample("y", dist.Poisson(jnp.exp(a + u)), obs=y)
+
+    first = remarg.marginalize(counted, "u", counts=[2, 1]).bind(np.array([18.0, 30.0]))
+    lik = remarg.combine([first, remarg.marginalize(counted, "u").bind(np.array([11.0, 25.0]))])
+    idata = remarg.nuts(lik, seed=0, prior=True, predictive="same")
+    y = flat(idata.prior_predictive, "y")
+    mean = np.exp(3.25)  # the moments of a lognormal mixture of Poisson laws
+    correlation = np.expm1(0.25) / (np.expm1(0.5) + 1 / mean)
+    assert_allclose(y.mean(0), np.full(5, mean), rtol=0.06)
+    assert_allclose(np.corrcoef(y.T)[np.triu_indices(5, 1)], correlation, atol=0.08)
+    assert idata.observed_data["y"].dtype == int
+    if not OLD:
+        matplotlib.use("agg")
+        az.plot_ppc_rootogram(idata)
+        plt.close("all")
 
 
 def test_to_arviz_refuses_a_run_on_something_else(lik, stock):
