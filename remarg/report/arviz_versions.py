@@ -33,11 +33,11 @@ def barred_from_loo_pit(groups: Mapping[str, "Dataset"]) -> dict[str, "Dataset"]
 
     It weights the predictive draws by the rows' log likelihoods, which are given the fitted
     effects, so for new subjects' draws it would be wrong. arviz 0.23 refuses rows with a further
-    axis, and arviz 1 refuses an axis that the observed data have as a scalar.
+    axis, and arviz 1 refuses an unlabelled axis that the observed data have as a scalar.
     """
     rows, observed = groups["log_likelihood"], groups["observed_data"]
     names = [name for name in groups["posterior_predictive"] if name in rows]
-    longer = {name: rows[name].expand_dims({_BAR: [0]}, axis=-1) for name in names}
+    longer = {name: rows[name].expand_dims(_BAR, axis=-1) for name in names}
     marked = observed.assign_coords({_BAR: 0})
     return {"log_likelihood": rows.assign(longer), "observed_data": marked}
 

@@ -94,8 +94,8 @@ def nuts(
         plots, such as the rootogram, need them.
     rows : bool, default False
         Add each observed site's conditional log likelihood, row by row. Masked rows are NaN, and
-        `counts` are expanded. ``az.loo_pit`` needs this and ``predictive="same"``. With "new" it would be
-        wrong, so the rows then get a last axis of length 1, on which it fails.
+        `counts` are expanded. ``az.loo_pit`` needs this and ``predictive="same"``. With "new" it
+        would be wrong, so the rows then get a last axis of length 1, on which it fails.
     prior : bool, default False
         Add the groups "prior" and "prior_predictive", with as many draws in one chain.
     progress_bar : bool, optional
@@ -232,8 +232,8 @@ def to_arviz(
         plots, such as the rootogram, need them.
     rows : bool, default False
         Add each observed site's conditional log likelihood, row by row. Masked rows are NaN, and
-        `counts` are expanded. ``az.loo_pit`` needs this and ``predictive="same"``. With "new" it would be
-        wrong, so the rows then get a last axis of length 1, on which it fails.
+        `counts` are expanded. ``az.loo_pit`` needs this and ``predictive="same"``. With "new" it
+        would be wrong, so the rows then get a last axis of length 1, on which it fails.
     prior : bool, default False
         Add the groups "prior" and "prior_predictive", with as many draws in one chain.
     progress_bar : bool, optional

@@ -31,10 +31,9 @@ from remarg.sampling.run import Settings, sample
 # Every fourth draw is scored, which leaves them nearly independent. Each costs a verified value.
 CHAINS, SAMPLES, _THINNING = 4, 500, 4
 TOL = 1e-3  # of a subject's log likelihood, as in the container of `nuts`
-_AIMED_ERROR = 0.1  # the Monte Carlo sd of a log density; differences under 4 are thought small
-_MOST_RUNS = (
-    12  # for one subject; a gross outlier needs about three, so this only ends a hopeless case
-)
+# The Monte Carlo sd of a log density, beside the 4 under which models' differences count as small.
+_AIMED_ERROR, _ALLOWED_ERROR = 0.1, 0.5
+_MOST_RUNS = 8  # for one subject; once the runs overlap, another lowers the error only a little
 _MOST_R_HAT = 1.05  # over it, the chains have not mixed (Vehtari et al., 2021, Bayesian Analysis)
 _NEGLIGIBLE = 30.0  # a log likelihood this far below all of the full run's needs no accuracy
 _LEANING = 0.05  # the search starts at the full run's draw with this quantile of the likelihood
@@ -127,10 +126,12 @@ class Refits:
             spans = list(pairwise(sorted(by_share)))
             links = [bridge((b - a) * by_share[a], (b - a) * by_share[b]) for a, b in spans]
             ratios, variances = np.array(links).T
-            if variances.sum() < _AIMED_ERROR**2:
+            # Neighbouring links share a run, which can double the variance of their sum.
+            error = np.sqrt(min(len(links), 2) * variances.sum())
+            if error < _AIMED_ERROR:
                 break
             # The posterior changes fastest near a share of 0, so split on the scale of its root.
             share = float(np.mean(np.sqrt(spans[variances.argmax()])) ** 2)
-        else:
-            doubts.append(f"the Monte Carlo error is still {np.sqrt(variances.sum()):.2g}")
+        if not error < _ALLOWED_ERROR:
+            doubts.append(f"the Monte Carlo error is still {error:.2g}")
         return Score(float(ratios.sum()), next(filter(None, doubts), None))

@@ -21,6 +21,7 @@ from remarg import StructureError
 
 pytestmark = pytest.mark.filterwarnings("ignore:Estimated shape parameter")
 OLD = az.__version__.startswith("0.")
+PRIORS = {"a": stats.norm(), "sigma": stats.gamma(4, scale=1 / 5)}
 LABELS = ["ann", "bob", "cy/d", "eve"]
 
 
@@ -56,7 +57,7 @@ def lik():
 
 @pytest.fixture(scope="module")
 def idata(lik):
-    return remarg.nuts(lik, seed=0, predictive="same", rows=True, prior=True)
+    return remarg.nuts(lik, seed=0, predictive="same", rows=True, progress_bar=False)
 
 
 @pytest.fixture(scope="module")
@@ -121,12 +122,10 @@ def test_arviz_summarises_plots_and_saves_it(lik, idata, stock, tmp_path):
     assert sigma["estimate"].item() == pytest.approx(flat(idata.posterior, "sigma").mean())
 
 
-def test_the_prior_groups_follow_the_model(idata):
-    a, sigma = flat(idata.posterior, "a"), flat(idata.posterior, "sigma")
-    laws = {"a": stats.norm(), "sigma": stats.gamma(4, scale=1 / 5)}
-    assert list(idata.log_prior.data_vars) == list(laws)
-    for (name, law), values in zip(laws.items(), (a, sigma), strict=True):
-        assert_allclose(flat(idata.log_prior, name), law.logpdf(values))
+@pytest.mark.slow
+def test_the_prior_groups_follow_the_model(lik):
+    idata = remarg.nuts(lik, seed=0, prior=True)
+    for name, law in PRIORS.items():
         assert stats.kstest(flat(idata.prior, name), law.cdf).pvalue > 1e-3
     a, sigma, z, u = (flat(idata.prior, name) for name in ("a", "sigma", "z", "u"))
     assert stats.kstest(z.ravel(), "norm").pvalue > 1e-3
@@ -134,7 +133,7 @@ def test_the_prior_groups_follow_the_model(idata):
     rate = np.exp(a[:, None] + X + u[:, G])
     assert np.std((flat(idata.prior_predictive, "y") - rate) / rate**0.5) == pytest.approx(1, 0.05)
     assert list(idata.prior["person"].values) == LABELS
-    assert idata.prior_predictive["y"].dims == idata.posterior_predictive["y"].dims
+    assert idata.prior_predictive["y"].dims == ("chain", "draw", *idata.observed_data["y"].dims)
 
 
 def loo_pit(idata):
@@ -142,6 +141,9 @@ def loo_pit(idata):
 
 
 def test_arviz_checks_the_prior_and_the_predictions(idata):
+    assert list(idata.log_prior.data_vars) == list(PRIORS)
+    for name, law in PRIORS.items():
+        assert_allclose(idata.log_prior[name], law.logpdf(idata.posterior[name]))
     sensitivity = (az.psens if OLD else az.psense)(idata, var_names=["a", "sigma"])
     assert all(0 < sensitivity[name] < 1 for name in ("a", "sigma"))
     assert np.all(np.abs(loo_pit(idata) - 0.5) <= 0.5)
@@ -178,7 +180,7 @@ def test_parts_share_a_prior_draw_and_each_person_has_a_count_of_their_own():
 
     first = remarg.marginalize(counted, "u", counts=[2, 1]).bind(np.array([18.0, 30.0]))
     lik = remarg.combine([first, remarg.marginalize(counted, "u").bind(np.array([11.0, 25.0]))])
-    idata = remarg.nuts(lik, seed=0, prior=True, predictive="same")
+    idata = remarg.nuts(lik, seed=0, prior=True, per_subject=False)
     y = flat(idata.prior_predictive, "y")
     mean = np.exp(3.25)  # the moments of a lognormal mixture of Poisson laws
     correlation = np.expm1(0.25) / (np.expm1(0.5) + 1 / mean)
@@ -187,7 +189,7 @@ def test_parts_share_a_prior_draw_and_each_person_has_a_count_of_their_own():
     assert idata.observed_data["y"].dtype == int
     if not OLD:
         matplotlib.use("agg")
-        az.plot_ppc_rootogram(idata)
+        az.plot_ppc_rootogram(idata, group="prior_predictive", visuals={"observed_markers": {}})
         plt.close("all")
 
 

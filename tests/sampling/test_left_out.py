@@ -3,10 +3,11 @@
 import arviz as az
 import jax
 import numpy as np
+import numpyro
 import numpyro.distributions as dist
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from numpyro import factor, plate, sample
+from numpyro import plate, sample
 from scipy import special, stats
 
 import remarg
@@ -160,7 +161,10 @@ def test_an_outlier_that_sets_the_variance_matches_a_grid():
     [
         (lambda: sample("b", dist.ImproperUniform(dist.constraints.real, (), ())), "'b'.*improper"),
         (lambda: sample("b", dist.Normal().mask(False)), "'b'.*improper"),
-        (lambda: [b := sample("b", dist.Normal()), factor("ridge", -(b**2))][0], "'ridge'.*factor"),
+        (
+            lambda: [b := sample("b", dist.Normal()), numpyro.factor("ridge", -(b**2))][0],
+            "'ridge'.*factor",
+        ),
     ],
 )
 def test_a_prior_that_cannot_be_drawn_is_refused(slope, message):
