@@ -225,7 +225,8 @@ class Completion:
         parts, names = self._parts, self._part.visible(Kind.PARAMETER)
         require_drawable_priors(self._part)
         params: Arrays = {}
-        latent, outcomes = [], []
+        latent: list[dict[Key, np.ndarray]] = []
+        outcomes = []
         for part, (seed, *place) in zip(parts, self._seeds, strict=True):
             keys = [(aspect, name) for aspect, name in self._keys(part) if aspect == Aspect.VALUE]
             wanted = [*names, *(name for _, name in keys), *drawn_outcomes(part)]
