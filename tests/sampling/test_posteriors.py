@@ -155,7 +155,8 @@ def test_each_person_behind_a_count_is_replicated_on_their_own(predictive):
     lik = remarg.marginalize(model, "u", counts=counts).bind()
     idata = remarg.nuts(lik, seed=0, predictive=predictive, rows=True, progress_bar=False)
     assert_array_equal(idata.observed_data["y"], np.repeat(y, counts, axis=0))
-    assert idata.log_likelihood["y"].dims == idata.posterior_predictive["y"].dims
+    barred = ("loo_pit_needs_predictive_same",) * (predictive == "new")
+    assert idata.log_likelihood["y"].dims == idata.posterior_predictive["y"].dims + barred
     variance, means = (4 / 9, 4 / 9 * y.sum(1)) if predictive == "same" else (4, np.zeros(2))
     drawn = flat(idata.posterior_predictive, "y").reshape(-1, 10)
     assert_allclose(drawn.mean(0), np.repeat(means, 2 * counts), atol=0.15)
