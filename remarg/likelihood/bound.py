@@ -30,9 +30,10 @@ from remarg.likelihood.integrals import Integrals
 from remarg.likelihood.marginal import Marginal, Unowned
 from remarg.proof.units import Role
 from remarg.terms import sizes
+from remarg.terms.prove import prove
 from remarg.terms.rows import Rows, declared_owners
 from remarg.terms.subjects import Subjects, identify, per_subject
-from remarg.terms.table import TermTable, flag, prove
+from remarg.terms.table import TermTable, flag
 
 T = TypeVar("T")
 

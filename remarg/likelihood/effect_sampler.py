@@ -30,7 +30,7 @@ from remarg.likelihood.integrals import unpadded
 from remarg.likelihood.marginal import Evaluation, Marginal, evaluate
 
 # The error in a subject's log likelihood that is allowed at the draws that are checked. It is a
-# quarter of what is promised for all draws, since the others may be harder.
+# quarter of the 1e-3 that docs/accuracy.md promises for all, since the others may be harder.
 _ERROR = 2.5e-4
 # The error allowed in a sum that only makes a draw. A randomly shifted rule is unbiased, so the
 # error in the law of a node drawn from it is about the square of this.
@@ -71,7 +71,9 @@ class _OnRule:
 
 @record
 class _Program:
-    """One draw: `drawing` draws the effects, and `valuing` gives the likelihood if that cannot.
+    """One draw of the effects, on the rule `drawing`.
+
+    `valuing` gives the log likelihood where the sum that makes the draw is not accurate enough.
 
     `arrays` is a function of the parameters and of the drawn points, if there are any. `start` is
     where the first integrator begins its search for the modes.
@@ -130,10 +132,12 @@ class EffectSampler:
 
     Parameters
     ----------
-    keys
-        The arrays to evaluate.
+    part, keys
+        The bound model, and the arrays of its sites to evaluate.
     effects
         Whether to integrate at all. If not, no effect may reach the arrays.
+    likelihood
+        Whether the log likelihoods must be accurate too.
     copies
         How many independent draws of the effects to make for each of the parameters, on an axis
         of their own. By default one, without that axis.
@@ -153,18 +157,18 @@ class EffectSampler:
         size = len(part.subjects) + sum(prod(part.shape(key)) for key in keys)
         self._length = int(np.clip(_MOST_ELEMENTS // (size * (copies or 1)), 1, _MOST_DRAWS))
         # Draws come from the accurate integrand. The log likelihood is that of the user's rule.
-        self._exact = self._users = Marginal(None, np.zeros(0))
+        self._accurate = self._reported = Marginal(integrand=None, multipliers=np.zeros(0))
         self._arrays: Any = part.function({}, arrays)
         if effects:
             table = integrals.padded(integrals.terms, arrays.values())
-            self._exact = self._users = integrals.marginal_on(table, integrals.multipliers)
+            self._accurate = self._reported = integrals.marginal_on(table, integrals.multipliers)
             self._arrays = table.function({}, arrays)
         if effects and part.effects:
             plan = integrals.plan(table)
             self._arrays = plan.placed(arrays)
             if integrals.fixed_rule is not None:
-                self._exact = replace(self._users, integrand=plan.integrand())
-        self._integrators = self._exact.integrators
+                self._accurate = replace(self._reported, integrand=plan.integrand())
+        self._integrators = self._accurate.integrators
         self._tol = max(_ERROR, integrals.tolerance(self._integrators))
         self._likelihood, self._start = likelihood, None
         uses = (Use.DRAW, Use.VALUE)
@@ -179,7 +183,7 @@ class EffectSampler:
     def _truth(self, params: Draws, strict: bool) -> Evaluation:
         """Return the verified likelihood. If `strict`, raise an error where it cannot be had."""
         rule, count = verified(self._integrators, self._tol / 2), len(self._part.subjects)
-        truth = jax.device_get(evaluate(self._exact, params, rule.dynamic())[0])
+        truth = jax.device_get(evaluate(self._accurate, params, rule.dynamic())[0])
         if strict:
             self._part.require(truth.ok[:count], truth.error[:count])
             check_hazards(self._part, params)
@@ -188,11 +192,14 @@ class EffectSampler:
         return truth
 
     def _cheapest(self, use: Use, bound: float, cases: Sequence[tuple[Draws, Evaluation]]) -> Rule:
-        """Return the cheapest rule that errs by less than a bound, and forget the cheaper ones."""
+        """Return the cheapest rule that errs by less than a bound, and forget the cheaper ones.
+
+        So the rule that `compile_ahead` chose is kept, unless the draws turn out to need more.
+        """
 
         def is_good_enough(rule: Rule) -> bool:
             for params, truth in cases:
-                value = evaluate(self._exact, params, rule.dynamic())[0].value
+                value = evaluate(self._accurate, params, rule.dynamic())[0].value
                 if not np.all((np.abs(value - truth.value) < bound) | ~truth.ok):
                     return False
             return True
@@ -204,15 +211,18 @@ class EffectSampler:
     def _choose(self, hard: Sequence[Draws], strict: bool) -> _Program:
         """Return the program on rules that are fine enough for all of these parameters."""
         cases = [(params, self._truth(params, strict)) for params in hard if self._integrators]
-        rough = all(integrator.sees_all_mass for integrator in self._integrators)
-        draw_bound, valuing = max(self._tol, _DRAW_ERROR * rough), None
-        if self._likelihood and self._users is not self._exact:
-            valuing = _OnRule(self._users, verified(self._users.integrators, self._tol))
-        elif self._likelihood and self._rules[Use.DRAW][-1] != self._rules[Use.VALUE][-1]:
-            valuing = _OnRule(self._exact, self._cheapest(Use.VALUE, self._tol, cases))
+        # A rough rule could overlook a second mode, and with it some of the draws.
+        one_mode = all(integrator.sees_all_mass for integrator in self._integrators)
+        draw_bound, valuing = max(self._tol, _DRAW_ERROR) if one_mode else self._tol, None
+        # Sobol points make good draws long before they give a good value.
+        separate_rules = self._rules[Use.DRAW][-1] != self._rules[Use.VALUE][-1]
+        if self._likelihood and self._integrators and self._part.options.rule is not None:
+            valuing = _OnRule(self._reported, verified(self._reported.integrators, self._tol))
+        elif self._likelihood and separate_rules:
+            valuing = _OnRule(self._accurate, self._cheapest(Use.VALUE, self._tol, cases))
         elif self._likelihood:  # the sum that makes the draw gives the likelihood too
             draw_bound = self._tol
-        drawing = _OnRule(self._exact, self._cheapest(Use.DRAW, draw_bound, cases))
+        drawing = _OnRule(self._accurate, self._cheapest(Use.DRAW, draw_bound, cases))
         return on_device(_Program(self._arrays, self._start, self._copies, drawing, valuing))
 
     def _noise(self, rng: np.random.Generator) -> list[Any]:
@@ -248,7 +258,7 @@ class EffectSampler:
             if bar is not None:
                 bar.update(len(set(index)))
 
-        run(0)
+        run(0)  # alone, since it compiles the program and makes room for the results
         processes.in_threads(run, range(1, len(firsts)))
         subjects, lead = self._part.subjects, (count, *self._copies)
         value = results.log_likelihood[..., : len(subjects)]

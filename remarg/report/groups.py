@@ -154,9 +154,8 @@ class Completion:
                 own = own if expansion.merged == 1 else [None, *own[expansion.merged :]]
                 dims[name] = own = list(own)
                 if own[expansion.axis] == parts.subjects.dim:
-                    coords[parts.subjects.dim] = people(parts, np.ones(len(parts.subjects), bool))[
-                        1
-                    ]
+                    _, labels = people(parts, np.ones(len(parts.subjects), bool))
+                    coords[parts.subjects.dim] = labels
                 else:
                     own[expansion.axis] = f"{name}_row"
         return arrays, dims, coords

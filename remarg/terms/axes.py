@@ -108,6 +108,6 @@ def resized(op: Op, old: Graph, new: Graph) -> Op:
     for key in op.params.keys() & {"limit_indices", "slice_sizes"} if op.name in host.MOVES else ():
         lengths = zip(op.params[key], before, after, strict=True)
         changes[key] = tuple(now if extent == was else extent for extent, was, now in lengths)
-    if op.name == "gather" and before != after:
-        changes |= {"indices_are_sorted": False, "unique_indices": False}  # type: ignore[dict-item]
-    return replace(op, params=op.params | changes) if changes else op
+    # A padded index repeats its last entry, so it is no longer unique.
+    hints = dict.fromkeys(op.params.keys() & {"indices_are_sorted", "unique_indices"}, False)
+    return replace(op, params=op.params | changes | hints)
