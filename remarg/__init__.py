@@ -18,10 +18,12 @@ from remarg.likelihood.handler import marginalize
 from remarg.likelihood.likelihood import Likelihood, combine
 from remarg.prediction.contrasts import average_coefficients, contrast
 from remarg.prediction.predict import predict
+from remarg.prediction.residuals import residuals
 from remarg.prediction.simulation import bootstrap, simulate
 from remarg.report.integrand_plot import plot_integrand
 from remarg.report.likelihood_plots import plot_error, plot_variants
 from remarg.report.posterior import nuts, to_arviz
+from remarg.report.residual_plots import plot_residuals
 from remarg.report.subject_plots import plot_curves, plot_effects, plot_shrinkage
 
 jax.config.update("jax_enable_x64", True)
@@ -52,10 +54,12 @@ __all__ = [
     "plot_effects",
     "plot_error",
     "plot_integrand",
+    "plot_residuals",
     "plot_shrinkage",
     "plot_variants",
     "predict",
     "profile",
+    "residuals",
     "simulate",
     "to_arviz",
 ]

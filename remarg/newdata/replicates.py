@@ -65,6 +65,25 @@ def drawn_outcomes(part: BoundModel) -> tuple[str, ...]:
     return tuple(n for n in observed if n not in held or part.traced.varies(Aspect.DATA, n))
 
 
+def latent_values(part: BoundModel, values: Draws) -> Draws:
+    """Return those of the values that belong to the parameters or the effects."""
+    names = set(part.named(Kind.PARAMETER, Kind.PARAM, Kind.EFFECT)) - part.traced.choices.missing
+    return {name: values[name] for name in names if name in values}
+
+
+def seed_bits(rng: np.random.Generator, *shape: int) -> np.ndarray:
+    """Return an array of JAX's random keys, each as its two words."""
+    return rng.integers(2**32, size=(*shape, 2), dtype=np.uint32)
+
+
+def run_forward(model: Callable[[], object], held: Values, bits: jax.Array) -> dict[str, Message]:
+    """Run a model with some latent sites `held` and the others drawn, and return its sites."""
+    key = jax.random.wrap_key_data(bits, impl="threefry2x32")
+    seeded = handlers.seed(handlers.substitute(model, held), key)
+    with ONE_AT_A_TIME, handlers.block():
+        return handlers.trace(seeded).get_trace()
+
+
 def redraw(
     part: BoundModel,
     values: Draws,
@@ -82,24 +101,18 @@ def redraw(
     """
     require_drawn_in_order(part)
     traced, outcomes = part.traced, drawn_outcomes(part)
-    names = set(traced.named(Kind.PARAMETER, Kind.PARAM, Kind.EFFECT)) - traced.choices.missing
-    latent = {name: values[name] for name in names if name in values}
     gapped = [name for name in wanted if name in outcomes and traced.masked(name).any()]
 
     def once(pair: tuple[Values, jax.Array]) -> tuple[Values, Values]:
-        held, bits = pair
-        key = jax.random.wrap_key_data(bits, impl="threefry2x32")
-        model = handlers.seed(handlers.substitute(_Unobserve(part, outcomes), held), key)
-        with ONE_AT_A_TIME, handlers.block():
-            trace = handlers.trace(model).get_trace()
+        trace = run_forward(_Unobserve(part, outcomes), *pair)
         drawn = {name: jnp.asarray(as_array(trace[name]["value"])) for name in wanted}
         return drawn, {name: unwrap(trace[name]["fn"]).log_prob(drawn[name]) for name in gapped}
 
-    keys = np.random.default_rng(seed).integers(2**32, size=(count, 2), dtype=np.uint32)
+    keys = seed_bits(np.random.default_rng(seed), count)
     run = part.cached(
         ("redraw", *wanted, batch), lambda: jax.jit(partial(lax.map, once, batch_size=batch))
     )
-    drawn, densities = jax.device_get(run((latent, keys)))
+    drawn, densities = jax.device_get(run((latent_values(part, values), keys)))
     for name, density in densities.items():
         # A masked row that lacks a covariate has no law, and what was drawn from it means nothing.
         event_axes = tuple(range(density.ndim, drawn[name].ndim))
