@@ -102,8 +102,9 @@ def _fitted(law: Distribution, y: jax.Array, counted: jax.Array) -> jax.Array:
     if isinstance(law, dist.CategoricalProbs | dist.CategoricalLogits):
         return law.probs @ jnp.arange(law.probs.shape[-1])
     law = law.base_dist if isinstance(law, _ONE_SIDED) else law
-    # A Cauchy's mean is NaN, and its `loc` is its median.
-    with suppress(NotImplementedError):
+    # numpyro reshapes the parameters of a law that it censors, after which `mean` may fail.
+    with suppress(NotImplementedError, ValueError):
+        # A Cauchy's mean is NaN, and its `loc` is its median.
         return jnp.where(jnp.isfinite(law.mean), law.mean, getattr(law, "loc", jnp.nan))
     with suppress(NotImplementedError, ImportError):  # some need tensorflow_probability
         return law.icdf(jnp.full(y.shape, 0.5))

@@ -24,10 +24,11 @@ from remarg.frontend.sites import Aspect, Kind
 from remarg.frontend.wrappers import unwrap
 from remarg.ir.types import Values
 from remarg.likelihood.bound import TINY, BoundModel
-from remarg.likelihood.effect_sampler import Draws, EffectSampler
+from remarg.likelihood.effect_sampler import Draws
 from remarg.likelihood.expansion import Expansion
 from remarg.newdata.chances import Chances, chances
 from remarg.newdata.feedback import feedback
+from remarg.newdata.given_data import drawn_effects
 from remarg.newdata.replicates import latent_values, run_forward, seed_bits
 from remarg.proof.gaps import position
 from remarg.proof.unreached_rows import along
@@ -86,18 +87,27 @@ def _require_whole_law(part: BoundModel, name: str) -> None:
                 f"Site {scaled!r} is under a `scale`, and one residual cannot stand for a weighted "
                 "row. Bind the data with one row per observation, or use `counts` or `weights`."
             )
-    masked = part.masked(name)
-    doubtful = (Aspect.MASK, name) in traced.vars and traced.known(Aspect.MASK, name) is None
-    if masked.any() and name in feedback(part).masks.get(name, ()):
-        # In a hurdle model another site, with all of these rows, says which of them count.
-        others = [part.masked(other) for other in observed if other != name]
-        doubtful = not any(m.shape == masked.shape and np.all(m <= masked) for m in others)
-    if doubtful:
+    if (Aspect.MASK, name) in traced.vars and traced.known(Aspect.MASK, name) is None:
         raise StructureError(
-            f"Which rows of site {name!r} count depends on their own values or on a latent site, "
-            "so their residuals would not be uniform. Write one distribution for all the rows, "
-            "such as a censored or a zero-inflated one."
+            f"A latent site decides which rows of site {name!r} count, so the masked ones have no "
+            "law. For residuals, write one distribution for all the rows."
         )
+    for other in observed:
+        if other != name and _stands_for_masked_rows(part, other, name):
+            raise StructureError(
+                f"Site {other!r} has one value on the rows that {name!r} masks, as if it censored "
+                "them, and the residuals of the rest would not be uniform. Write the two as one "
+                "distribution, such as remarg.EventTime or a censored one."
+            )
+
+
+def _stands_for_masked_rows(part: BoundModel, other: str, name: str) -> bool:
+    """Tell whether a discrete site is constant, and counts only where another does not."""
+    counted, seen = ~part.masked(other), part.observations(other)
+    if seen is None or not part.sites[other].is_discrete or counted.shape != part.sites[name].shape:
+        return False
+    constant = len(np.unique(np.broadcast_to(seen, counted.shape)[counted])) == 1
+    return constant and bool(part.masked(name)[counted].all())
 
 
 def _require_unfed(part: BoundModel, name: str) -> None:
@@ -159,22 +169,18 @@ def residual_rows(
     turn = np.zeros_like(copy) if afresh else copy
     turns = int(turn.max(initial=0)) + 1
     copies = int(np.clip(_MOST_ELEMENTS // max(masked.size, 1), 1, turns))
-    keys = [] if afresh else [(Aspect.VALUE, effect) for effect in part.effects]
-    sampler = EffectSampler(part, keys, likelihood=False, copies=copies) if keys else None
+    draw = drawn_effects(part, params, copies) if part.effects and not afresh else None
     evaluate, held = _evaluator(part, name, afresh), latent_values(part, params)
     # The sites share their effects, as they do in the model, and nothing else that is random.
     rng = np.random.default_rng([*seed, 1, list(part.sites).index(name)])
     means = np.zeros((3, len(source)))
 
     for first in range(0, turns, copies):
-        effects = {}
-        if sampler is not None:
-            point = {site: np.asarray(value)[None] for site, value in params.items()}
-            arrays = sampler(point, 1, [*seed, 2, first]).arrays
-            effects = {effect: values[0] for (_, effect), values in arrays.items()}
+        effects = {} if draw is None else draw([*seed, 2, first])
         found = evaluate(held, effects, seed_bits(rng, copies, 2))
         repeats = draws if afresh or found.drawn[0] else 1
-        bar.total = (bar.total or 0) + repeats * len(range(0, turns, copies)) * (first == 0)
+        if not first:  # only now is the amount of work known
+            bar.total = bar.n + repeats * len(range(0, turns, copies))
         rows = np.flatnonzero((turn >= first) & (turn < first + copies))
         for repeat in range(repeats):
             found = evaluate(held, effects, seed_bits(rng, copies, 2)) if repeat else found

@@ -13,6 +13,7 @@ from scipy import stats
 
 from remarg.errors import StructureError
 from remarg.fitting.result import Fit, quantile
+from remarg.frontend.arguments import is_table
 from remarg.frontend.call import unknown_site
 from remarg.likelihood.bound import BoundModel
 from remarg.likelihood.likelihood import Likelihood
@@ -52,6 +53,15 @@ def _by_row(values: object, shape: tuple[int, ...], site: str) -> np.ndarray:
     )
 
 
+def _argument(part: BoundModel, name: str) -> object:
+    """Return an argument of the model, or a column of one that is a table."""
+    arguments = part.call.by_name()
+    columns = {c: table[c] for table in filter(is_table, arguments.values()) for c in table.columns}
+    if name not in (known := columns | arguments):
+        raise unknown_site(name, map(str, known), "argument")
+    return known[name]
+
+
 def _covariate(against: object, found: Sequence[tuple[BoundModel, str, ResidualRows]]) -> pd.Series:
     """Return the value to draw each residual against."""
     if isinstance(against, str) and against == "fitted":
@@ -60,11 +70,7 @@ def _covariate(against: object, found: Sequence[tuple[BoundModel, str, ResidualR
         raise StructureError("For data in parts, `against` must name an argument of the model.")
     pieces = []
     for part, name, rows in found:
-        values = against
-        if isinstance(against, str):
-            if against not in (arguments := part.call.by_name()):
-                raise unknown_site(against, ["fitted", *arguments], "argument")
-            values = arguments[against]
+        values = _argument(part, against) if isinstance(against, str) else against
         pieces.append(_by_row(values, part.sites[name].shape, name)[rows.source])
     if isinstance(order := getattr(values, "dtype", None), pd.CategoricalDtype) and len(found) == 1:
         return pd.Series(pieces[0], dtype=order)
@@ -157,9 +163,9 @@ def plot_residuals(
     site : str
         An observed site.
     against : str or array_like, optional
-        "fitted", the name of one of the model's arguments, or a value for each of the site's rows.
-        By default, draw the quantile plot. The fitted value is the mean at the same effects as the
-        residuals; for an `EventTime`, the hazard at the median observed time.
+        "fitted", the name of an argument of the model or of a table's column, or a value for each
+        of the site's rows. By default, draw the quantile plot. The fitted value is the mean at the
+        residuals' own effects; for an `EventTime`, the hazard at the median observed time.
     seed, params, population, draws, progress_bar
         As for `residuals`.
     ax : matplotlib.axes.Axes, optional

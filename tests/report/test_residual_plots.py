@@ -58,6 +58,13 @@ def test_a_factor_has_the_quartiles_of_each_level_in_its_own_order(lik):
     assert_allclose(lines["their quartiles"][1][::3], [np.median(RESIDUAL[k::2]) for k in (0, 1)])
 
 
+def test_a_column_of_a_table_is_found_by_name():
+    marginal = remarg.marginalize(lambda df: model(df["x"].to_numpy(), df["y"].to_numpy()), [])
+    lik = marginal.bind(pd.DataFrame({"x": X, "y": Y, "age": 50 + X}))
+    age, residual = drawn(lik, "age")[1]["residuals"]
+    assert_allclose(residual[np.argsort(age)], RESIDUAL[np.argsort(X)])
+
+
 def test_sampling_weights_count_in_the_quantiles():
     weights = np.where(RESIDUAL < 0.5, 3.0, 1.0)
     shares, points = drawn(remarg.marginalize(model, [], weights=weights).bind(X, Y))[1][
