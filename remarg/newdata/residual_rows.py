@@ -144,8 +144,8 @@ def _evaluator(part: BoundModel, name: str, afresh: bool) -> Callable[..., Chanc
         key = jax.random.wrap_key_data(bits[1], impl="threefry2x32")
         law = unwrap(site["fn"])
         found = chances(name, law, y, jnp.asarray(counted), float(largest), key, afresh)
-        flat = (jnp.broadcast_to(array, shape).ravel() for array in found[:3])
-        return found._replace(**dict(zip(found._fields, flat, strict=False)))
+        below, up_to, fitted = (jnp.broadcast_to(array, shape).ravel() for array in found[:3])
+        return found._replace(below=below, up_to=up_to, fitted=fitted)
 
     return part.cached(("chances", name, afresh), lambda: jax.jit(jax.vmap(once, (None, 0, 0))))
 
@@ -178,7 +178,7 @@ def residual_rows(
     for first in range(0, turns, copies):
         effects = {} if draw is None else draw([*seed, 2, first])
         found = evaluate(held, effects, seed_bits(rng, copies, 2))
-        repeats = draws if afresh or found.drawn[0] else 1
+        repeats = draws if afresh or np.any(found.drawn) else 1
         if not first:  # only now is the amount of work known
             bar.total = bar.n + repeats * len(range(0, turns, copies))
         rows = np.flatnonzero((turn >= first) & (turn < first + copies))
@@ -188,7 +188,7 @@ def residual_rows(
             bar.update()
 
     below, up_to, fitted = means
-    if afresh or found.drawn[0]:  # the observation is one more draw, so its rank is uniform
+    if afresh or np.any(found.drawn):  # the observation is one more draw, so its rank is uniform
         below, up_to = draws * below / (draws + 1), (draws * up_to + 1) / (draws + 1)
     residual = below + rng.random(len(source)) * (up_to - below)
     if (failed := np.isnan(residual) & ~masked[source]).any():
@@ -201,5 +201,5 @@ def residual_rows(
     weight, owner = np.ones(len(source)), part.rows.of_site(name, shape)
     if part.subjects.weights is not None and owner is not None:
         weight = np.append(part.subjects.weights, 1)[owner.ravel()[source]]
-    independent = bool(found.independent[0]) and not afresh
+    independent = bool(np.all(found.independent)) and not afresh
     return ResidualRows(residual, fitted, source, copy, weight, independent)

@@ -34,7 +34,7 @@ _GRID = 60  # points on a curve, enough for it to look smooth
 # Times n ** -0.2, the sd of the kernel on a scale of ranks from 0 to 1. It is Silverman's rule.
 _BANDWIDTH = 1.06 / 12**0.5
 _JITTER, _HALF_BAR = 0.25, 0.35  # of the distance between two groups
-_BAND = {"color": GREY, "alpha": 0.25, "linewidth": 0}
+_BAND_OPACITY = 0.25  # so that the points show through
 
 
 def _by_row(values: object, shape: tuple[int, ...], site: str) -> np.ndarray:
@@ -88,6 +88,10 @@ def _effective_size(weight: np.ndarray) -> float:
     return float(weight.sum() ** 2 / (weight**2).sum())
 
 
+def _shade(ax: "Axes", x: np.ndarray, y: np.ndarray | float, gap: np.ndarray, label: str) -> None:
+    ax.fill_between(x, y - gap, y + gap, label=label, color=GREY, alpha=_BAND_OPACITY, linewidth=0)
+
+
 def _against_uniform(ax: "Axes", residual: np.ndarray, weight: np.ndarray, band: bool) -> None:
     count = min(len(residual), _MOST_POINTS)
     shares = (np.arange(count) + 0.5) / count
@@ -95,7 +99,7 @@ def _against_uniform(ax: "Axes", residual: np.ndarray, weight: np.ndarray, band:
     ax.plot([0, 1], [0, 1], "--", color="black", linewidth=1, label="uniform")
     if band:  # Kolmogorov's, which holds for all the points at once
         gap, ends = stats.kstwo.ppf(_LEVEL, round(_effective_size(weight))), np.array([0, 1])
-        ax.fill_between(ends, ends - gap, ends + gap, label=f"{_LEVEL:.0%} band", **_BAND)
+        _shade(ax, ends, ends, gap, f"{_LEVEL:.0%} band")
 
 
 def _against_covariate(
@@ -134,8 +138,7 @@ def _against_covariate(
         ax.axhline(share, linestyle="--", color="black", linewidth=1, label=f"{hide}uniform")
         if band:
             gap = quantile(_LEVEL) * np.sqrt(share * (1 - share) / size)
-            label = f"{hide}{_LEVEL:.0%} pointwise band"
-            ax.fill_between(grid, share - gap, share + gap, label=label, **_BAND)
+            _shade(ax, grid, share, gap, f"{hide}{_LEVEL:.0%} pointwise band")
 
 
 def plot_residuals(
