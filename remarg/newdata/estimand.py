@@ -4,19 +4,26 @@ An `Estimand` takes a bound model, a site and new arguments. As functions of the
 gives the site's mean over the effects, its draws, and its value at the effects' prior mean.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from copy import copy
 from dataclasses import replace
+from functools import partial
+from math import prod
 from typing import TypeAlias, cast
 
+import jax
 import numpy as np
 from numpy.typing import ArrayLike
+from numpyro import handlers
+from tqdm.auto import tqdm
 
 from remarg.errors import AccuracyError, StructureError
-from remarg.frontend.call import Call, unknown_site
-from remarg.frontend.sites import Aspect, Kind
+from remarg.frontend.call import ONE_AT_A_TIME, Call, unknown_site
+from remarg.frontend.sites import FITTED, Aspect, Kind
 from remarg.likelihood import variants
 from remarg.likelihood.bound import BoundModel, Options, bind
-from remarg.likelihood.effect_sampler import EffectSampler
+from remarg.likelihood.effect_sampler import EffectSampler, extremes, one
+from remarg.likelihood.integrals import unpadded
 from remarg.likelihood.projected import settled
 from remarg.newdata import arguments, new_rows
 from remarg.newdata.feedback import feedback
@@ -30,6 +37,10 @@ _FILL = "Fill or drop the rows with a missing covariate, and give any outcome th
 # The effects are drawn several times for each draw of the parameters, for less noisy limits.
 # These bound the terms evaluated, so that it costs less than compiling does, and the repeats.
 _SPARE_WORK, _MOST_REPEATS = 30_000_000, 20
+# The same for runs of the model from the prior: an element costs about ten terms, and a range is
+# wide, so that the noise in its limits shows more. With 50,000 draws that is 0.012 of its sd.
+_RUN_WORK, _MOST_RUNS = 10, 100
+_MOST_MEANS = 4  # the same where each draw takes an integral of its own
 
 Params: TypeAlias = Mapping[str, np.ndarray]
 
@@ -53,10 +64,35 @@ def _checked_times(times: ArrayLike, family: str) -> np.ndarray:
     return array.astype(float)
 
 
+def _checked_effects(fitted: BoundModel, names: Collection[str]) -> frozenset[str]:
+    """Return the sample sites of the effects to average over."""
+    averaged = frozenset(fitted.aliases.get(name, name) for name in names)
+    for name in sorted(averaged.difference(fitted.effects)):
+        raise StructureError(f"In `population`: {unknown_site(name, fitted.effects, 'effect')}")
+    traced = fitted.traced
+    reached = traced.graph.reached(traced.select(Aspect.VALUE, averaged).values())
+    for name, density in traced.select(Aspect.DENSITY, fitted.effects).items():
+        if name not in averaged and density in reached:
+            raise StructureError(
+                f"The prior of effect {name!r} depends on {sorted(averaged)}, so it cannot keep "
+                "its fitted law while they are new. Name it in `population` too."
+            )
+    return averaged
+
+
+def _repeats(work: int, most: int) -> int:
+    return int(np.clip(_SPARE_WORK // max(work, 1), 1, most))
+
+
+def _repeated(draws: Params, times: int) -> Params:
+    return {name: np.repeat(values, times, axis=0) for name, values in draws.items()}
+
+
 def _require_one_step(scenario: Scenario) -> None:
     """Refuse a site that earlier outcomes feed, unless they go with the rows and the effects."""
     traced, fed, given = scenario.fitted.traced, feedback(scenario.fitted).laws, scenario.given
-    if given is scenario.new or (given and arguments.has_other_rows(given, scenario.new)):
+    has_own = given is scenario.new or (given and arguments.has_other_rows(given, scenario.new))
+    if has_own and not scenario.averaged:
         return
     for name in (scenario.site, *scenario.fitted.effects):
         for source in fed.get(name, ()):
@@ -94,7 +130,9 @@ def _explained(error: StructureError, site: str) -> str:
     if isinstance(error, Coupled) and error.site == NAME:
         return (
             f"An element of {site!r} depends on the effects of several subjects, so it has no mean "
-            "by subject. Take its draws from remarg.nuts or remarg.simulate."
+            "by subject. For a mean over subjects, such as a poststratified one, predict the site "
+            "that has a value for each row, and give `weights` or `by`. For anything else, take "
+            "its draws from remarg.nuts."
         )
     if isinstance(error, Gap):
         return f"Site {error.site!r}, {error.where}, is computed from data that hold a NaN. {_FILL}"
@@ -112,6 +150,8 @@ class Estimand:
         The call whose observations the effects are conditioned on, or None for the population.
     times
         For an `EventTime`, the times of its survival curve.
+    averaged
+        The effects that are taken from their prior all the same, though data are `given`.
 
     Attributes
     ----------
@@ -125,6 +165,10 @@ class Estimand:
         The effects of a history that are also conditioned on the fitted data.
     owners
         The subject whose effects reach each element, or -1.
+    gaps
+        The elements that are NaN, because their row is masked and lacks a covariate.
+    is_population
+        Whether every effect is taken from its prior.
     """
 
     def __init__(
@@ -134,27 +178,34 @@ class Estimand:
         new: Call,
         given: Call | None,
         times: ArrayLike | None = None,
+        averaged: Collection[str] = (),
     ) -> None:
         self.site = site = _checked_site(fitted, site)
         family = fitted.sites[site].family
         self.times = None if times is None else _checked_times(times, family)
-        scenario = Scenario(fitted, site, new, given, self.times)
+        self.averaged = _checked_effects(fitted, averaged)
+        if self.averaged.issuperset(fitted.effects) and averaged:
+            given, self.averaged = None, frozenset()
+        scenario = Scenario(fitted, site, new, given, self.times, averaged=self.averaged)
         _require_one_step(scenario)
         try:
             if given is not None and given is not fitted.working_call:
                 scenario = replace(scenario, shared=shared_effects(fitted, given))
-            self._part = _checked_and_bound(scenario)
+            self._use(_checked_and_bound(scenario))
         except StructureError as error:
             advice = arguments.left_behind(scenario.base, new)
             raise StructureError(f"{_explained(error, site)} {advice}".strip()) from error
-        self._scenario = cast(Scenario, self._part.call.model)
         self.classes, self.shared = scenario.classes, scenario.shared
-        (self._term,) = self._part.table.numbers([Role.TARGET])
         self.shape = self._part.sites[NAME].shape
         self.row_shape = self.shape[:-1] if self.classes or times is not None else self.shape
         self.trials = self._part.observations(TRIALS)
-        self.owners = self._part.table.owners[self._term]
-        self._roles = [Role.PRIOR] if given is None else JOINT
+        self.gaps, self.is_population = self._scenario.gaps, given is None
+
+    def _use(self, part: BoundModel) -> None:
+        self._part, self._scenario = part, cast(Scenario, part.call.model)
+        (self._term,) = part.table.numbers([Role.TARGET])
+        self.owners = part.table.owners[self._term]
+        self._roles = [Role.PRIOR] if self._scenario.given is None else JOINT
 
     def _inputs(self, params: Params, leading: int = 0) -> Params:
         """Return those of the fitted model's inputs that this model takes.
@@ -205,13 +256,80 @@ class Estimand:
 
         return at
 
-    def draw(self, draws: Params, count: int, seed: int) -> np.ndarray:
-        """Return the quantity at one or more draws of the effects for each of the parameters."""
-        key = (Aspect.VALUE, NAME)
-        sampler = EffectSampler(self._part, [key], likelihood=False)
-        repeats = int(np.clip(_SPARE_WORK // (count * sampler.work), 1, _MOST_REPEATS))
-        inputs = {name: np.repeat(a, repeats, axis=0) for name, a in self._inputs(draws, 1).items()}
-        return self._with_gaps(sampler(inputs, count * repeats, seed).arrays[key])
+    def _sampled(
+        self, names: Collection[str], draws: Params, count: int, seed: int, bar: tqdm, most: int
+    ) -> tuple[Params, int]:
+        """Return some sites at draws of the effects given the data, and the repeats of each."""
+        sampler = EffectSampler(self._part, [(Aspect.VALUE, n) for n in names], likelihood=False)
+        repeats = _repeats(count * sampler.work, most)
+        bar.reset(count * repeats)
+        found = sampler(_repeated(self._inputs(draws, 1), repeats), count * repeats, seed, bar)
+        return {name: array for (_, name), array in found.arrays.items()}, repeats
+
+    def _kept(
+        self, draws: Params, count: int, seed: int, bar: tqdm, most: int
+    ) -> tuple[Params, int]:
+        """Add draws of the effects that the data tell of, and return how many there now are."""
+        new = set(map(self._scenario.name_of, self.averaged))
+        kept = [name for name in self._part.effects if name not in new]
+        if self.is_population or not kept:
+            return draws, count
+        effects, repeats = self._sampled(kept, draws, count, seed, bar, most)
+        return {**_repeated(draws, repeats), **effects}, count * repeats
+
+    def draw_means(self, draws: Params, count: int, seed: int, bar: tqdm) -> np.ndarray:
+        """Return the mean over the `averaged` effects, at draws of the parameters and the others.
+
+        There are one or more of those for each of the `count` draws of the parameters.
+        """
+        scenario = self._scenario
+        if not self.averaged:
+            found, _ = self._sampled([NAME], draws, count, seed, bar, _MOST_REPEATS)
+            return self._with_gaps(found[NAME])
+        values, count = self._kept(draws, count, seed, bar, _MOST_MEANS)
+        inner = copy(self)  # in which the other effects are parameters
+        inner._use(_bound(replace(scenario, given=None)))
+        values = dict(values)
+        for name in set(scenario.fitted.effects) - self.averaged:
+            shape = (count, *inner._part.sites[name].shape)
+            values[name] = unpadded(values[scenario.name_of(name)], shape)
+        mean, found_means = inner.mean(one(values, 0), *extremes(values)), []
+        bar.reset(count)
+        for i in range(count):
+            found_means.append(mean(one(values, i)))
+            bar.update()
+        return np.stack(found_means)
+
+    def draw_new(
+        self, draws: Params, count: int, seed: int, bar: tqdm, outcome: bool
+    ) -> np.ndarray:
+        """Return the quantity, or else a new `outcome`, at draws of the parameters and all effects.
+
+        The model is run forward, so the effects that no data tell of have exactly their prior.
+        """
+        scenario, fitted = self._scenario, self._scenario.fitted
+        call = self._part.working_call.on(replace(scenario, drawn=outcome))
+        values, many = self._kept(draws, count, seed, bar, _MOST_REPEATS)
+        names = values.keys() & {*fitted.named(*FITTED), *self._part.effects}
+        names -= set(scenario.outcomes)
+
+        def once(pair: tuple[Params, jax.Array]) -> jax.Array:
+            key = jax.random.wrap_key_data(pair[1], impl="threefry2x32")
+            model = handlers.seed(handlers.substitute(call.__call__, dict(pair[0])), key)
+            with ONE_AT_A_TIME, handlers.block():
+                return handlers.trace(model).get_trace()[NAME]["value"]
+
+        run, held = jax.jit(partial(jax.lax.map, once)), {name: values[name] for name in names}
+        repeats = _repeats(many * prod(self.shape) * _RUN_WORK, _MOST_RUNS * count // many)
+        keys = np.random.default_rng([seed, 1]).integers(
+            2**32, size=(repeats, many, 2), dtype=np.uint32
+        )
+        found = []
+        bar.reset(repeats * many)
+        for block in keys:
+            found.append(np.asarray(run((held, block))))
+            bar.update(many)
+        return self._with_gaps(np.concatenate(found))
 
     def at_prior_mean(self, params: Params) -> np.ndarray:
         """Return the quantity at the effects' prior mean, or raise `StructureError` if none."""
@@ -220,6 +338,10 @@ class Estimand:
         value = part.function(effects, part.traced.select(Aspect.VALUE, [NAME]))
         means = variants.plug_in_values(part, inputs, "prior_mean")
         return value.on_host({**inputs, **means})[NAME]
+
+    def people(self) -> np.ndarray:
+        """Return how many people each row stands for, if they are the fitted rows."""
+        return self._people(self._scenario.fitted, self.row_shape)
 
     def row_weights(self) -> np.ndarray:
         """Return how many observed rows each row stands for; 1 unless they are the fitted rows."""

@@ -113,12 +113,13 @@ def with_fresh_effects(scenario: Scenario) -> Scenario:
     imputed &= table.units.keys()
     positional = _by_position(scenario, given, old) | imputed
     resized = {name for name in old.shapes if old.shapes[name] != new.shapes[name]}
+    indexed = [name for name in old.units if name not in positional]
+    positional, resized = positional - scenario.averaged, resized - scenario.averaged
     fresh = resized - new.units.keys()
     scenario = replace(scenario, positional=frozenset(positional))
     if not positional:
         return replace(scenario, fresh=frozenset(fresh))
     # Rows in other groups, or with other outcomes, are not the fitted rows under new covariates.
-    indexed = [name for name in old.units if name not in positional]
     was, now = _observed(given, scenario), _observed(scenario.new, scenario)
     regrouped = not all(_is_same(old.units[name], new.units.get(name)) for name in indexed)
     remeasured = not all(_is_same(value, was.get(name)) for name, value in now.items())
@@ -225,7 +226,8 @@ def coded_as_fitted(scenario: Scenario) -> Scenario:
         return scenario
     if found.agrees():
         if given is not None:
-            _require_same_codes(found, found.alone.units.keys() - scenario.positional)
+            uncoded = scenario.positional | scenario.averaged
+            _require_same_codes(found, found.alone.units.keys() - uncoded)
         return scenario
     if not _numbers_levels(scenario, scenario.base, scenario.new, found):
         return scenario  # a lag or a running sum of a covariate, taken over the rows that are given

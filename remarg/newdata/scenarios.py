@@ -62,6 +62,20 @@ def _expected(name: str, fn: Distribution, classes: bool) -> jax.Array:
         ) from None
 
 
+def _drawn(name: str, fn: Distribution, classes: bool) -> jax.Array:
+    """Return a new observation given the effects, or the indicator of its class."""
+    try:
+        value = unmasked(fn).sample(numpyro.prng_key())
+    except NotImplementedError:
+        raise StructureError(
+            f"{type(unwrap(fn)).__name__} cannot be sampled, so site {name!r} has no new "
+            'observations. Give it a `sample` method, or use interval="subject".'
+        ) from None
+    if classes:
+        return jax.nn.one_hot(value, unwrap(fn).probs.shape[-1], dtype=float)
+    return jnp.asarray(value, float)
+
+
 def _leading(name: str, value: AnyArray, shape: tuple[int, ...]) -> AnyArray:
     """Return the effects of the first subjects, for rows that stop short of the last."""
     if len(shape) != value.ndim or any(np.greater(shape, value.shape)):
@@ -117,12 +131,16 @@ class Scenario:
         The effects that only its position ties to a row.
     fresh
         The effects that the new rows have to themselves.
+    averaged
+        The effects that the new rows take from their prior, while the others keep their law.
     informing
-        The observed sites of the new rows that tell of those.
+        The observed sites of the new rows that tell of the fresh effects.
     skipped
         How many leading rows are there only so that the model codes the rest as it did in the fit.
     gaps
         The elements that are left out.
+    drawn
+        Whether `NAME` is a random new observation of the site, in place of its mean.
     """
 
     fitted: BoundModel
@@ -133,9 +151,11 @@ class Scenario:
     shared: frozenset[str] = frozenset()
     positional: frozenset[str] = frozenset()
     fresh: frozenset[str] = frozenset()
+    averaged: frozenset[str] = frozenset()
     informing: frozenset[str] = frozenset()
     skipped: int = 0
     gaps: np.ndarray | np.bool_ = np.False_
+    drawn: bool = False
 
     @property
     def name(self) -> str:
@@ -165,9 +185,20 @@ class Scenario:
 
     @property
     def effects(self) -> tuple[str, ...]:
-        """The names of this model's effects."""
-        new = [*map(_OF_HISTORY.format, self._own), *map(_OF_NEW_ROWS.format, sorted(self.fresh))]
-        return (*self.fitted.effects, *new)
+        """The names of this model's effects.
+
+        With nothing `given`, those that are not `averaged` are parameters, unless none is.
+        """
+        if self.given is None:
+            return tuple(sorted(self.averaged) or self.fitted.effects)
+        new = map(self.name_of, sorted(self.fresh | self.averaged))
+        return (*self.fitted.effects, *map(_OF_HISTORY.format, self._own), *new)
+
+    def name_of(self, effect: str) -> str:
+        """Return this model's name for one of the user's effects, as the new rows have it."""
+        if self.given is not None and effect in self.fresh | self.averaged:
+            return _OF_NEW_ROWS.format(effect)
+        return _OF_HISTORY.format(effect) if effect in self._own else effect
 
     @property
     def call(self) -> Call:
@@ -212,17 +243,22 @@ class Scenario:
         if self.given is None:
             sites = self._run(self.new, {}, None, self.outcomes)
         else:
-            shown = {name: _OF_NEW_ROWS.format(name) for name in self.fresh | self.informing}
+            own = self.fresh | self.averaged | self.informing
+            shown = {name: _OF_NEW_ROWS.format(name) for name in own}
             sites = self._run(self.new, self._conditioned(self.given), shown)
         site = sites[self.site]
         if self.site not in self.outcomes:
             value = jnp.asarray(as_array(site["value"]), float)
         elif self.times is not None:
-            seen = np.nan if self.given is None else as_array(site["value"])
+            seen = np.nan if self.given is None or self.averaged else as_array(site["value"])
             seen = jnp.broadcast_to(jnp.asarray(seen, float), site["fn"].shape())
             law, curve = unwrap(site["fn"]), (self.times, seen)
             others = [unwrap(sites[n]["fn"]) for n in competing(self.fitted.traced, self.site)]
             value = without_cause(law, others, *curve) if others else survival(law, *curve)
+            if self.drawn:  # one number serves all of a row's times, so that its curve never rises
+                value = 1.0 * (jax.random.uniform(numpyro.prng_key(), (*seen.shape, 1)) < value)
+        elif self.drawn:
+            value = _drawn(self.site, site["fn"], self.classes)
         else:
             value = _expected(self.site, site["fn"], self.classes)
             if (trials := trials_of(site["fn"])) is not None:

@@ -77,6 +77,7 @@ def contrast(
     level: float = 0.95,
     draws: int = 500,
     seed: int = 0,
+    progress_bar: bool | None = None,
 ) -> pd.DataFrame:
     """Compare a site's population average under two sets of the model's arguments.
 
@@ -105,6 +106,8 @@ def contrast(
         The most draws of the parameters that the intervals rest on.
     seed : int, default 0
         The seed of those draws.
+    progress_bar : bool, optional
+        Whether to show a progress bar. By default only on a terminal or in a notebook.
 
     Returns
     -------
@@ -160,7 +163,7 @@ def contrast(
             raise StructureError(f"{site!r} averages 0 under `control`, so there is no ratio.")
         return lambda values: np.vstack([pair := averages(values), _SCALES[scale](*pair)])
 
-    summary = known.summarise(prepare, level, draws, seed)
+    summary = known.summarise(prepare, level, draws, seed, progress_bar)
     index = pd.Index(["treated", "control", scale])
     if estimand.times is not None:
         index = pd.MultiIndex.from_product([index, estimand.times], names=["", "time"])
@@ -206,6 +209,7 @@ def average_coefficients(
     level: float = 0.95,
     draws: int = 500,
     seed: int = 0,
+    progress_bar: bool | None = None,
 ) -> pd.DataFrame:
     """Return the coefficients of the marginal model that the conditional one implies.
 
@@ -233,6 +237,8 @@ def average_coefficients(
         The most draws of the parameters that the intervals rest on.
     seed : int, default 0
         The seed of those draws.
+    progress_bar : bool, optional
+        Whether to show a progress bar. By default only on a terminal or in a notebook.
 
     Returns
     -------
@@ -284,6 +290,6 @@ def average_coefficients(
                 )
         return lambda values: solver @ _LINKS[link](mean(values)).ravel()
 
-    summary = known.summarise(prepare, level, draws, seed)
+    summary = known.summarise(prepare, level, draws, seed, progress_bar)
     note = f"Population-averaged {link} coefficients; {100 * level:g}% intervals."
     return summary.tabulate(names, note)

@@ -11,21 +11,22 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from tqdm.auto import trange
 
+from remarg.backend.progress import progress
 from remarg.errors import FitError, RemargError, StructureError
 from remarg.fitting.maximum import refit
 from remarg.fitting.result import Fit, require_fit
 from remarg.frontend.sites import Kind
 from remarg.likelihood.bound import BoundModel
+from remarg.likelihood.handler import marginalize
 from remarg.likelihood.likelihood import Likelihood
 from remarg.likelihood.noted_table import NotedTable
 from remarg.likelihood.parts import Parts
+from remarg.newdata.arguments import Changes
+from remarg.newdata.design import bound_to_design
 from remarg.newdata.feedback import feedback
 from remarg.newdata.replicates import drawn_outcomes, rebinder, redraw, require_simulable
 from remarg.prediction.sources import Source, require_whole
-
-_QUIET_SECONDS = 5  # a bootstrap that ends sooner shows no progress bar
 
 
 def _held(part: BoundModel, effects: Mapping[str, ArrayLike] | None) -> dict[str, np.ndarray]:
@@ -40,27 +41,32 @@ def _held(part: BoundModel, effects: Mapping[str, ArrayLike] | None) -> dict[str
 
 
 def simulate(
-    source: Fit | Likelihood,
+    source: Fit | Likelihood | marginalize,
     params: object = None,
     *,
     seed: int,
+    data: Changes = None,
     draws: int | None = None,
     effects: Mapping[str, ArrayLike] | None = None,
 ) -> dict[str, np.ndarray]:
-    """Draw new effects and outcomes on the bound design.
+    """Draw new effects and outcomes, on the bound design or on one that has no outcomes yet.
 
     Event times are not censored, and `counts` play no part. Outcomes are drawn in order, so one
     that the model takes from an earlier `sample` is the drawn one.
 
     Parameters
     ----------
-    source : Fit or Likelihood
-        A fit, whose estimates are used; or a likelihood, with `params`.
+    source : Fit, Likelihood or marginalize
+        A fit, whose estimates are used; a likelihood, with `params`; or a model that has not been
+        bound, with `params` and `data`.
     params : dict or arviz container, optional
-        For a likelihood: the parameters' values by site, or posterior draws of them, either in a
+        Without a fit: the parameters' values by site, or posterior draws of them, either in a
         container or in a dict with the draws on each first axis.
     seed : int
         The same seed gives the same draws.
+    data : dict or DataFrame, optional
+        For a model that has not been bound: its arguments by name, with the outcomes left out or
+        None.
     draws : int, optional
         How many sets to draw, on a first axis. By default one set, without that axis, or one for
         each posterior draw.
@@ -86,7 +92,24 @@ def simulate(
     >>> drawn = remarg.simulate(free_throws.likelihood(), params, seed=0, draws=3)
     >>> sorted(drawn), drawn["made"].shape
     (['made', 'p', 'u'], (3, 20))
+
+    Before there are any outcomes:
+
+    >>> from remarg_models import environment
+    >>> marginal = remarg.marginalize(environment.model, "u")
+    >>> design = {"person": np.repeat(np.arange(50), 2), "taxes": np.tile([1, 0], 50)}
+    >>> params = {"alpha": -1.8, "beta": 0.2, "sigma": 2.9}
+    >>> remarg.simulate(marginal, params, data=design, seed=0)["y"].shape
+    (100,)
     """
+    if isinstance(source, marginalize):
+        given = getattr(params, "posterior", params if isinstance(params, Mapping) else ())
+        source = Likelihood(Parts((bound_to_design(source, data, given),)))
+    elif data is not None:
+        raise StructureError(
+            "`data` is for a model that has not been bound. For another design, call "
+            "simulate(marginalize(model, effects), fit.params, data=...)."
+        )
     known = replace(Source.of(source, params), fit=None)  # so that every draw is at the estimates
     parts, every = known.lik.parts, 1 if known.samples is None else sys.maxsize
     values, count = known.draws(every if draws is None else draws, seed)
@@ -102,7 +125,9 @@ def simulate(
     return {name: value[0] if single else value for name, value in joined.items()}
 
 
-def bootstrap(fit: Fit, replicates: int = 200, *, seed: int) -> pd.DataFrame:
+def bootstrap(
+    fit: Fit, replicates: int = 200, *, seed: int, progress_bar: bool | None = None
+) -> pd.DataFrame:
     """Refit a model to data simulated from its own estimates.
 
     Parameters
@@ -113,6 +138,8 @@ def bootstrap(fit: Fit, replicates: int = 200, *, seed: int) -> pd.DataFrame:
         How many data sets to draw.
     seed : int
         The same seed gives the same data sets.
+    progress_bar : bool, optional
+        Whether to show a progress bar. By default only on a terminal or in a notebook.
 
     Returns
     -------
@@ -143,7 +170,7 @@ def bootstrap(fit: Fit, replicates: int = 200, *, seed: int) -> pd.DataFrame:
     rows, failures = np.full((replicates, len(fit.estimates.entries)), np.nan), []
     params = fit.estimates.space.params(fit.estimates.z)
     point, rebind = {name: np.asarray(value)[None] for name, value in params.items()}, None
-    for i in trange(replicates, desc="bootstrap", delay=_QUIET_SECONDS, leave=False):
+    for i in progress("bootstrap", progress_bar, range(replicates)):
         drawn = redraw(part, point, 1, [seed, i], drawn_outcomes(part))
         outcomes = {name: values[0] for name, values in drawn.items()}
         rebind = rebind or rebinder(part, outcomes)

@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from remarg.backend.progress import progress
 from remarg.errors import StructureError
 from remarg.fitting.estimates import jacobian
 from remarg.fitting.maximum import require_likelihood
@@ -45,9 +46,13 @@ class Summary(NamedTuple):
     upper: np.ndarray
 
     @classmethod
-    def of(cls, draws: np.ndarray, level: float) -> "Summary":
-        """Summarise draws, which are on the first axis."""
-        limits = np.quantile(draws, [0.5 - level / 2, 0.5 + level / 2], axis=0, method="hazen")
+    def of(cls, draws: np.ndarray, level: float, attained: bool = False) -> "Summary":
+        """Summarise draws, which are on the first axis.
+
+        Limits that are `attained` are among the draws, so that those of a count are whole numbers.
+        """
+        tails = [0.5 - level / 2, 0.5 + level / 2]
+        limits = np.quantile(draws, tails, axis=0, method="inverted_cdf" if attained else "hazen")
         return cls(draws.mean(axis=0), draws.std(axis=0), *limits)
 
     def tabulate(self, index: pd.Index | list[str], note: str) -> NotedTable:
@@ -148,7 +153,9 @@ class Source:
             points = list(map(self.fit.estimates.space.params, sampling_law(self.fit)(normals)))
         return {name: np.stack([point[name] for point in points]) for name in points[0]}, count
 
-    def summarise(self, prepare: Prepare, level: float, count: int, seed: int) -> Summary:
+    def summarise(
+        self, prepare: Prepare, level: float, count: int, seed: int, bar: bool | None = None
+    ) -> Summary:
         """Return a function's estimate, standard error and limits.
 
         For posterior draws these are the mean, sd and quantiles. For a fit the error is by the
@@ -159,7 +166,7 @@ class Source:
         deviate = quantile(level)
         require_whole(draws=count, seed=seed)
         if self.point is None:
-            return Summary.of(self.evaluate(prepare, count, seed), level)
+            return Summary.of(self.evaluate(prepare, count, seed, bar), level)
         function = prepare(self.point)
         value = function(self.point)
         if self.fit is None or not self.fit.estimates.root.size:
@@ -170,19 +177,22 @@ class Source:
         directions = np.nan_to_num(slopes / np.maximum(errors, TINY)[:, None]).round(_DECIMALS)
         directions, which = np.unique(directions, axis=0, return_inverse=True)
         if 2 * len(directions) > count:
-            drawn = Summary.of(self.evaluate(prepare, count, seed), level)
+            drawn = Summary.of(self.evaluate(prepare, count, seed, bar), level)
             return Summary(value, errors, drawn.lower, drawn.upper)
         ends = np.tile(value.ravel(), (3, 1))  # the third row keeps the estimate within its limits
         # After rounding a length is near 1, or else 0 for a gradient of zero.
         lengths = np.maximum(np.linalg.norm(directions, axis=1, keepdims=True), 0.5)
         normals = deviate * directions / lengths
         points = sampling_law(self.fit)(np.vstack([-normals, normals]))
-        for (side, k), point in zip(np.ndindex(2, len(directions)), points, strict=True):
+        places = np.ndindex(2, len(directions))
+        for point, (side, k) in zip(progress("limits", bar, points), places, strict=True):
             ends[side, which == k] = function(space.params(point)).ravel()[which == k]
         return Summary(value, errors, ends.min(axis=0), ends.max(axis=0))
 
-    def evaluate(self, prepare: Prepare, count: int, seed: int) -> np.ndarray:
-        """Return a function's value at each draw."""
+    def evaluate(
+        self, prepare: Prepare, count: int, seed: int, bar: bool | None = None
+    ) -> np.ndarray:
+        """Return a function's value at each draw. `bar` is the user's `progress_bar`."""
         points, count = self.draws(count, seed)
         function = prepare(self.typical, *extremes(points, _EXTREMES))
-        return np.stack([function(one(points, i)) for i in range(count)])
+        return np.stack([function(one(points, i)) for i in progress("draws", bar, range(count))])

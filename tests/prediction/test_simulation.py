@@ -71,3 +71,25 @@ def test_a_factor_cannot_be_bootstrapped():
 def test_a_bad_count_is_refused(arguments):
     with pytest.raises(StructureError, match="whole number"):
         simulate(kind("scalar").lik, PARAMS, **arguments)
+
+
+def mediated(person, x, m=None, y=None):
+    beta = numpyro.sample("beta", dist.Normal())
+    with numpyro.plate("people", person.max() + 1):
+        u = numpyro.sample("u", dist.Normal())
+    m = numpyro.sample("m", dist.Normal(beta * x, 1), obs=m)
+    numpyro.sample("y", dist.Poisson(jnp.exp(m + u[person])), obs=y)
+
+
+def test_a_model_with_no_outcomes_yet_is_simulated_as_a_bound_one_is():
+    marginal, design = remarg.marginalize(mediated, "u"), {"person": np.arange(6) // 2}
+    design["x"] = np.linspace(0, 1, 6)
+    drawn = simulate(marginal, {"beta": 0.5}, data=design, seed=0, draws=3)
+    lik = marginal.bind(**design, m=np.arange(6.0), y=np.arange(6) % 4)
+    np.testing.assert_equal(drawn, simulate(lik, {"beta": 0.5}, seed=0, draws=3))
+    with pytest.raises(StructureError, match=r"no value for \['beta'\]"):
+        simulate(marginal, {}, data=design, seed=0)
+    with pytest.raises(StructureError, match=r"\['x', 'm', 'y'\] are None"):
+        simulate(marginal, {"beta": 0.5}, data={"person": design["person"]}, seed=0)
+    with pytest.raises(StructureError, match="has not been bound"):
+        simulate(lik, {"beta": 0.5}, data=design, seed=0)
