@@ -4,12 +4,12 @@ An `Estimand` takes a bound model, a site and new arguments. As functions of the
 gives the site's mean over the effects, its draws, and its value at the effects' prior mean.
 """
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import partial
 from math import prod
-from typing import TypeAlias, cast
+from typing import TypeAlias, TypeVar, cast
 
 import jax
 import numpy as np
@@ -20,7 +20,9 @@ from tqdm.auto import tqdm
 from remarg.errors import AccuracyError, StructureError
 from remarg.frontend.call import ONE_AT_A_TIME, Call, unknown_site
 from remarg.frontend.sites import FITTED, Aspect, Kind
+from remarg.integrate.rule import Rule
 from remarg.likelihood import variants
+from remarg.likelihood.averages import Average
 from remarg.likelihood.bound import BoundModel, Options, bind
 from remarg.likelihood.effect_sampler import EffectSampler, extremes, one
 from remarg.likelihood.integrals import unpadded
@@ -40,9 +42,9 @@ _SPARE_WORK, _MOST_REPEATS = 30_000_000, 20
 # The same for runs of the model from the prior: an element costs about ten terms, and a range is
 # wide, so that the noise in its limits shows more. With 50,000 draws that is 0.012 of its sd.
 _RUN_WORK, _MOST_RUNS = 10, 100
-_MOST_MEANS = 4  # the same where each draw takes an integral of its own
 
 Params: TypeAlias = Mapping[str, np.ndarray]
+A, B = TypeVar("A"), TypeVar("B")
 
 
 def _checked_site(fitted: BoundModel, site: str) -> str:
@@ -88,6 +90,33 @@ def _repeated(draws: Params, times: int) -> Params:
     return {name: np.repeat(values, times, axis=0) for name, values in draws.items()}
 
 
+def _mapped(function: Callable[[A], B], blocks: Sequence[A], bar: tqdm, size: int) -> B:
+    """Apply a function to each draw in some blocks of one `size`, and stack the results."""
+    run, found = jax.jit(partial(jax.lax.map, function)), []
+    bar.reset(len(blocks) * size)
+    for block in blocks:
+        found.append(jax.device_get(run(block)))
+        bar.update(size)
+    return jax.tree.map(lambda *pieces: np.concatenate(pieces), *found)
+
+
+def _sampled(
+    part: BoundModel,
+    names: Collection[str],
+    draws: Params,
+    count: int,
+    seed: int,
+    bar: tqdm,
+    most: int,
+) -> tuple[Params, int]:
+    """Return some sites at draws of the effects given the data, and the repeats of each draw."""
+    sampler = EffectSampler(part, [(Aspect.VALUE, name) for name in names], likelihood=False)
+    repeats = _repeats(count * sampler.work, most)
+    bar.reset(count * repeats)
+    found = sampler(_repeated(draws, repeats), count * repeats, seed, bar)
+    return {name: array for (_, name), array in found.arrays.items()}, repeats
+
+
 def _require_one_step(scenario: Scenario) -> None:
     """Refuse a site that earlier outcomes feed, unless they go with the rows and the effects."""
     traced, fed, given = scenario.fitted.traced, feedback(scenario.fitted).laws, scenario.given
@@ -123,6 +152,18 @@ def _checked_and_bound(scenario: Scenario) -> BoundModel:
         return _bound(longer)
     checked = new_rows.coded_as_fitted(scenario)
     return part if checked is scenario else _bound(checked)
+
+
+def _require_gaussian(part: BoundModel, averaged: Collection[str]) -> None:
+    """Refuse new rows that cross the effects of a nested model, unless that can be integrated."""
+    try:
+        part.integrals.marginal  # noqa: B018
+    except AccuracyError as error:
+        raise StructureError(
+            f"In these rows a new level of {sorted(averaged)} meets several levels of an effect "
+            "that is kept, though the model is nested. Give each of those its own new levels, "
+            "for instance with a different code in each row, or name it in `population` too."
+        ) from error
 
 
 def _explained(error: StructureError, site: str) -> str:
@@ -195,6 +236,8 @@ class Estimand:
         except StructureError as error:
             advice = arguments.left_behind(scenario.base, new)
             raise StructureError(f"{_explained(error, site)} {advice}".strip()) from error
+        if self._part.is_crossed and self.averaged and not fitted.is_crossed:
+            _require_gaussian(self._part, self.averaged)
         self.classes, self.shared = scenario.classes, scenario.shared
         self.shape = self._part.sites[NAME].shape
         self.row_shape = self.shape[:-1] if self.classes or times is not None else self.shape
@@ -229,6 +272,19 @@ class Estimand:
                 )
         return {name: params[name] for name in self._part.table.inputs}
 
+    def _settled(self, point: Params) -> tuple[Average, dict[tuple[int, int], np.ndarray], Rule]:
+        """Return what `settled` does, or say why there is no mean."""
+        part, term = self._part, self._term
+        average, means, rule = settled(part, self._roles, [term], point)
+        if not np.isfinite(means[term, 1]).all():
+            self._require_numbers(average.at_mode(point)[term])
+            raise AccuracyError(
+                f"The mean of {self.site!r} over the effects does not settle as the rule is "
+                "refined. It may not exist under their prior, or the site may jump; for the chance "
+                "of passing a threshold, use remarg.simulate or the draws of remarg.nuts."
+            )
+        return average, means, rule
+
     def mean(self, typical: Params, *extreme: Params) -> Callable[[Params], np.ndarray]:
         """Return the mean over the effects as a function, on a rule fit for the parameters.
 
@@ -239,14 +295,7 @@ class Estimand:
             value = part.function({}, {NAME: part.table.terms[term].var})
             self._require_numbers(value.on_host(point)[NAME])
             return lambda params: self._with_gaps(value.on_host(self._inputs(params))[NAME])
-        average, means, rule = settled(part, self._roles, [term], point)
-        if not np.isfinite(means[term, 1]).all():
-            self._require_numbers(average.at_mode(point)[term])
-            raise AccuracyError(
-                f"The mean of {self.site!r} over the effects does not settle as the rule is "
-                "refined. It may not exist under their prior, or the site may jump; for the chance "
-                "of passing a threshold, use remarg.simulate or the draws of remarg.nuts."
-            )
+        average, means, rule = self._settled(point)
         if extreme:
             rule = average.quickest([self._inputs(params) for params in (typical, *extreme)])
 
@@ -256,25 +305,23 @@ class Estimand:
 
         return at
 
-    def _sampled(
-        self, names: Collection[str], draws: Params, count: int, seed: int, bar: tqdm, most: int
-    ) -> tuple[Params, int]:
-        """Return some sites at draws of the effects given the data, and the repeats of each."""
-        sampler = EffectSampler(self._part, [(Aspect.VALUE, n) for n in names], likelihood=False)
-        repeats = _repeats(count * sampler.work, most)
-        bar.reset(count * repeats)
-        found = sampler(_repeated(self._inputs(draws, 1), repeats), count * repeats, seed, bar)
-        return {name: array for (_, name), array in found.arrays.items()}, repeats
-
     def _kept(
         self, draws: Params, count: int, seed: int, bar: tqdm, most: int
     ) -> tuple[Params, int]:
         """Add draws of the effects that the data tell of, and return how many there now are."""
-        new = set(map(self._scenario.name_of, self.averaged))
-        kept = [name for name in self._part.effects if name not in new]
-        if self.is_population or not kept:
+        if self.is_population:
             return draws, count
-        effects, repeats = self._sampled(kept, draws, count, seed, bar, most)
+        scenario, part = self._scenario, self._part
+        if (
+            not (scenario.fresh or scenario.shared)
+            and scenario.given is scenario.fitted.working_call
+        ):
+            part = scenario.fitted  # it has no new effects to integrate, and so is quicker
+        new = self.averaged.union(map(scenario.name_of, self.averaged))
+        if not (kept := [name for name in part.effects if name not in new]):
+            return draws, count
+        inputs = draws if part is scenario.fitted else self._inputs(draws, 1)
+        effects, repeats = _sampled(part, kept, inputs, count, seed, bar, most)
         return {**_repeated(draws, repeats), **effects}, count * repeats
 
     def draw_means(self, draws: Params, count: int, seed: int, bar: tqdm) -> np.ndarray:
@@ -283,22 +330,34 @@ class Estimand:
         There are one or more of those for each of the `count` draws of the parameters.
         """
         scenario = self._scenario
-        if not self.averaged:
-            found, _ = self._sampled([NAME], draws, count, seed, bar, _MOST_REPEATS)
+        units = self._part.table.terms[self._term].units
+        if units.keys().isdisjoint(map(scenario.name_of, self.averaged)):
+            inputs = self._inputs(draws, 1)
+            found, _ = _sampled(self._part, [NAME], inputs, count, seed, bar, _MOST_REPEATS)
             return self._with_gaps(found[NAME])
-        values, count = self._kept(draws, count, seed, bar, _MOST_MEANS)
+        values, many = self._kept(draws, count, seed, bar, _MOST_REPEATS)
         inner = copy(self)  # in which the other effects are parameters
         inner._use(_bound(replace(scenario, given=None)))
         values = dict(values)
         for name in set(scenario.fitted.effects) - self.averaged:
-            shape = (count, *inner._part.sites[name].shape)
+            shape = (many, *inner._part.sites[name].shape)
             values[name] = unpadded(values[scenario.name_of(name)], shape)
-        mean, found_means = inner.mean(one(values, 0), *extremes(values)), []
-        bar.reset(count)
-        for i in range(count):
-            found_means.append(mean(one(values, i)))
-            bar.update()
-        return np.stack(found_means)
+        return inner._means_at(inner._inputs(values, 1), many, count, bar)
+
+    def _means_at(self, draws: Params, count: int, block: int, bar: tqdm) -> np.ndarray:
+        """Return the mean at each draw. They are so many that it pays to compile it whole."""
+        average, _, _ = self._settled(one(draws, 0))
+        rule, subjects = average.quickest(extremes(draws)), len(self._part.subjects)
+
+        def once(params: Params) -> tuple[jax.Array, jax.Array, jax.Array]:
+            ok, error, means = average.on_rule(params, rule, {}, ())
+            return ok[:subjects], error[:subjects], unpadded(means[self._term, 1], self.shape)
+
+        firsts = range(0, count, block)
+        blocks = [{name: a[i : i + block] for name, a in draws.items()} for i in firsts]
+        ok, error, means = _mapped(once, blocks, bar, block)
+        self._part.require(ok.all(axis=0), error.max(axis=0))
+        return self._with_gaps(means)
 
     def draw_new(
         self, draws: Params, count: int, seed: int, bar: tqdm, outcome: bool
@@ -319,17 +378,12 @@ class Estimand:
             with ONE_AT_A_TIME, handlers.block():
                 return handlers.trace(model).get_trace()[NAME]["value"]
 
-        run, held = jax.jit(partial(jax.lax.map, once)), {name: values[name] for name in names}
         repeats = _repeats(many * prod(self.shape) * _RUN_WORK, _MOST_RUNS * count // many)
         keys = np.random.default_rng([seed, 1]).integers(
             2**32, size=(repeats, many, 2), dtype=np.uint32
         )
-        found = []
-        bar.reset(repeats * many)
-        for block in keys:
-            found.append(np.asarray(run((held, block))))
-            bar.update(many)
-        return self._with_gaps(np.concatenate(found))
+        held = {name: values[name] for name in names}
+        return self._with_gaps(_mapped(once, [(held, block) for block in keys], bar, many))
 
     def at_prior_mean(self, params: Params) -> np.ndarray:
         """Return the quantity at the effects' prior mean, or raise `StructureError` if none."""

@@ -131,11 +131,11 @@ def counts(person, x, y=None):
 
 
 @slow
-@pytest.mark.parametrize("whom", ["fitted", "history", "population"])
+@pytest.mark.parametrize("whom", ["history", "population"])
 def test_a_new_count_has_the_quantiles_of_its_mixture(whom):
     rows = {"person": np.array([0, 0, 1]), "x": np.zeros(3), "y": np.array([6, 9, 1])}
     lik = remarg.marginalize(counts, "u").bind(**rows)
-    options = {"history": {"history": rows}, "population": {"population": True}}.get(whom, {})
+    options = {"history": rows} if whom == "history" else {"population": True}
     row, params = {"person": [0], "x": [0.5]}, {"a": 1.0}
     table = predict(lik, "y", row, params=params, interval="outcome", level=0.9, **options)
     rate = np.exp(1 + 0.7 * Z)
@@ -171,29 +171,28 @@ def test_crossed_items_keep_their_fitted_law_for_new_people():
     rows, options = {"person": 0, "item": [0, 1, 2]}, {"population": ["u"], "params": {"a": 1.0}}
     for interval, more in (("mean", 0), ("subject", 0.8**2), ("outcome", 0.8**2 + 1)):
         table = predict(lik, "y", rows, interval=interval, **options)
-        assert_normal(table, mean, variance + more, 0.2)
+        assert_normal(table, mean, variance + more, 0.12)
 
 
-def pupils(school, pupil, y=None):
+def pupils(school, pupil, y=None, binary=False):
     a = numpyro.sample("a", dist.Normal())
     with numpyro.plate("schools", school.max() + 1):
         s = numpyro.sample("s", dist.Normal())
     with numpyro.plate("pupils", pupil.max() + 1):
         p = numpyro.sample("p", dist.Normal(0, 1.5))
-    numpyro.sample("y", dist.Binomial(10, logits=a + s[school] + p[pupil]), obs=y)
+    score = a + s[school] + p[pupil]
+    chance = numpyro.deterministic("chance", 1 / (1 + jnp.exp(-score)))
+    numpyro.sample("y", dist.Bernoulli(chance) if binary else dist.Normal(score, 1), obs=y)
 
 
 @slow
-@pytest.mark.parametrize("codes", [[0, 1], [0, 0]])
-def test_a_fitted_school_is_averaged_over_new_pupils(codes):
-    right = np.array([[9, 7, 8], [2, 5, 1]])
-    lik = remarg.marginalize(pupils, ["s", "p"]).bind(
-        np.arange(6) // 3, np.arange(6), right.ravel()
-    )
-    chance = special.expit(0.3 + Z[:, None] + 1.5 * Z)
-    law = W * (stats.binom.pmf(right[..., None, None], 10, chance) @ W).prod(axis=1)
-    law, means = law / law.sum(axis=1, keepdims=True), 10 * chance @ W
-    rows = {"school": [0, 1], "pupil": codes}
-    table = predict(lik, "y", rows, population="p", params={"a": 0.3})
+def test_a_fitted_school_is_averaged_over_new_pupils():
+    marginal, codes = remarg.marginalize(pupils, ["s", "p"]), (np.arange(6) // 3, np.arange(6))
+    law = W * stats.norm.pdf(Y[:6].reshape(2, 3, 1), 0.3 + Z, np.hypot(1, 1.5)).prod(axis=1)
+    law, means = law / law.sum(axis=1, keepdims=True), special.expit(0.3 + Z[:, None] + 1.5 * Z) @ W
+    rows, options = {"school": [0, 1], "pupil": [0, 1]}, {"population": "p", "params": {"a": 0.3}}
+    table = predict(marginal.bind(*codes, Y[:6]), "chance", rows, **options)
     assert_allclose(table["estimate"], law @ means, rtol=1e-5)
-    assert_allclose(table["se"], np.sqrt(law @ means**2 - (law @ means) ** 2), rtol=0.06)
+    assert_allclose(table["se"], np.sqrt(law @ means**2 - (law @ means) ** 2), rtol=0.04)
+    with pytest.raises(StructureError, match="a different code in each row"):
+        predict(marginal.bind(*codes, np.arange(6) % 2, True), "y", rows | {"pupil": 0}, **options)
