@@ -34,7 +34,9 @@ def _call(marginal: marginalize, data: Changes) -> Call:
     if not isinstance(data, Mapping | None):
         raise StructureError(f"Give `data` as a dict of the arguments {list(parameters)}, by name.")
     named = [p for p in parameters.values() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-    blank = {p.name: None for p in named if p.default is p.empty or p.default is None}
+    blank: dict[str, object] = {
+        p.name: None for p in named if p.default is p.empty or p.default is None
+    }
     return Call(marginal.fn, (), blank).changed(data)
 
 
@@ -73,7 +75,7 @@ def _placeholders(call: Call, names: Collection[str]) -> Values:
             sites = handlers.trace(model).get_trace()
         return {name: sites[name]["value"] for name in names}
 
-    return jax.device_get(jax.jit(run)())
+    return jax.jit(run)()
 
 
 def bound_to_design(marginal: marginalize, data: Changes, given: Collection[str]) -> BoundModel:

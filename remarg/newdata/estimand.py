@@ -1,7 +1,8 @@
 """A quantity to predict, ready to be averaged over the effects.
 
 An `Estimand` takes a bound model, a site and new arguments. As functions of the parameters, it
-gives the site's mean over the effects, its draws, and its value at the effects' prior mean.
+gives the site's mean over the effects, draws of it or of new outcomes, and its value at the
+effects' prior mean.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -44,7 +45,8 @@ _SPARE_WORK, _MOST_REPEATS = 30_000_000, 20
 _RUN_WORK, _MOST_RUNS = 10, 100
 
 Params: TypeAlias = Mapping[str, np.ndarray]
-A, B = TypeVar("A"), TypeVar("B")
+A = TypeVar("A")
+B = TypeVar("B")
 
 
 def _checked_site(fitted: BoundModel, site: str) -> str:

@@ -172,6 +172,9 @@ def test_crossed_items_keep_their_fitted_law_for_new_people():
     for interval, more in (("mean", 0), ("subject", 0.8**2), ("outcome", 0.8**2 + 1)):
         table = predict(lik, "y", rows, interval=interval, **options)
         assert_normal(table, mean, variance + more, 0.12)
+    options["params"] = {"a": np.ones(500)}  # as posterior draws, for the items' average
+    table = predict(lik, "y", rows, weights=[1, 1, 1], **options)
+    assert_normal(table, mean.mean(), cov[6:9, 6:9].mean(), 0.12)
 
 
 def pupils(school, pupil, y=None, binary=False):

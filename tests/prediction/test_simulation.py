@@ -7,6 +7,7 @@ import numpyro.distributions as dist
 import pytest
 from effect_kinds import PARAMS, A, kind
 from numpy.testing import assert_allclose, assert_array_equal
+from numpyro.contrib.control_flow import scan
 from numpyro.infer.reparam import LocScaleReparam
 from oracles import G, N, X, Y
 from remarg_models import frailty
@@ -81,6 +82,7 @@ def mediated(person, x, m=None, y=None):
     numpyro.sample("y", dist.Poisson(jnp.exp(m + u[person])), obs=y)
 
 
+@pytest.mark.slow
 def test_a_model_with_no_outcomes_yet_is_simulated_as_a_bound_one_is():
     marginal, design = remarg.marginalize(mediated, "u"), {"person": np.arange(6) // 2}
     design["x"] = np.linspace(0, 1, 6)
@@ -93,3 +95,20 @@ def test_a_model_with_no_outcomes_yet_is_simulated_as_a_bound_one_is():
         simulate(marginal, {"beta": 0.5}, data={"person": design["person"]}, seed=0)
     with pytest.raises(StructureError, match="has not been bound"):
         simulate(lik, {"beta": 0.5}, data=design, seed=0)
+
+
+@pytest.mark.slow
+def test_unbound_outcomes_in_a_scan_feed_the_later_ones():
+    def model(x, y=None):
+        b = numpyro.sample("b", dist.Normal())
+        with numpyro.plate("people", 3):
+            u = numpyro.sample("u", dist.Normal())
+
+        def step(last, now):
+            return numpyro.sample("y", dist.Normal(b * last + u + now[0], 1), obs=now[1]), None
+
+        scan(step, jnp.zeros(3), (x, y))
+
+    marginal = remarg.marginalize(model, "u")
+    drawn = simulate(marginal, {"b": 2.0}, data={"x": np.ones(2)}, seed=0, draws=2000)
+    assert_mean(drawn["y"], np.array([[1.0], [3.0]]))
