@@ -359,7 +359,7 @@ class Estimand:
         blocks = [{name: a[i : i + block] for name, a in draws.items()} for i in firsts]
         ok, error, means = _mapped(once, blocks, bar, block)
         self._part.require(ok.all(axis=0), error.max(axis=0))
-        return self._with_gaps(means)
+        return self._with_gaps(np.asarray(means))
 
     def draw_new(
         self, draws: Params, count: int, seed: int, bar: tqdm, outcome: bool
@@ -374,7 +374,7 @@ class Estimand:
         names = values.keys() & {*fitted.named(*FITTED), *self._part.effects}
         names -= set(scenario.outcomes)
 
-        def once(pair: tuple[Params, jax.Array]) -> jax.Array:
+        def once(pair: tuple[Params, np.ndarray]) -> jax.Array:
             key = jax.random.wrap_key_data(pair[1], impl="threefry2x32")
             model = handlers.seed(handlers.substitute(call.__call__, dict(pair[0])), key)
             with ONE_AT_A_TIME, handlers.block():
@@ -385,7 +385,8 @@ class Estimand:
             2**32, size=(repeats, many, 2), dtype=np.uint32
         )
         held = {name: values[name] for name in names}
-        return self._with_gaps(_mapped(once, [(held, block) for block in keys], bar, many))
+        found = _mapped(once, [(held, block) for block in keys], bar, many)
+        return self._with_gaps(np.asarray(found))
 
     def at_prior_mean(self, params: Params) -> np.ndarray:
         """Return the quantity at the effects' prior mean, or raise `StructureError` if none."""
