@@ -375,7 +375,7 @@ class Estimand:
         names -= set(scenario.outcomes)
 
         def once(pair: tuple[Params, np.ndarray]) -> jax.Array:
-            key = jax.random.wrap_key_data(pair[1], impl="threefry2x32")
+            key = jax.random.wrap_key_data(jax.numpy.asarray(pair[1]), impl="threefry2x32")
             model = handlers.seed(handlers.substitute(call.__call__, dict(pair[0])), key)
             with ONE_AT_A_TIME, handlers.block():
                 return handlers.trace(model).get_trace()[NAME]["value"]
