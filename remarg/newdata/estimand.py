@@ -1,22 +1,32 @@
 """A quantity to predict, ready to be averaged over the effects.
 
 An `Estimand` takes a bound model, a site and new arguments. As functions of the parameters, it
-gives the site's mean over the effects, its draws, and its value at the effects' prior mean.
+gives the site's mean over the effects, draws of it or of new outcomes, and its value at the
+effects' prior mean.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
-from typing import TypeAlias, cast
+from functools import partial
+from math import prod
+from typing import TypeAlias, TypeVar, cast
 
+import jax
 import numpy as np
 from numpy.typing import ArrayLike
+from numpyro import handlers
+from tqdm.auto import tqdm
 
 from remarg.errors import AccuracyError, StructureError
-from remarg.frontend.call import Call, unknown_site
-from remarg.frontend.sites import Aspect, Kind
+from remarg.frontend.call import ONE_AT_A_TIME, Call, unknown_site
+from remarg.frontend.sites import FITTED, Aspect, Kind
+from remarg.integrate.rule import Rule
 from remarg.likelihood import variants
+from remarg.likelihood.averages import Average
 from remarg.likelihood.bound import BoundModel, Options, bind
-from remarg.likelihood.effect_sampler import EffectSampler
+from remarg.likelihood.effect_sampler import EffectSampler, extremes, one
+from remarg.likelihood.integrals import unpadded
 from remarg.likelihood.projected import settled
 from remarg.newdata import arguments, new_rows
 from remarg.newdata.feedback import feedback
@@ -30,8 +40,13 @@ _FILL = "Fill or drop the rows with a missing covariate, and give any outcome th
 # The effects are drawn several times for each draw of the parameters, for less noisy limits.
 # These bound the terms evaluated, so that it costs less than compiling does, and the repeats.
 _SPARE_WORK, _MOST_REPEATS = 30_000_000, 20
+# The same for runs of the model from the prior: an element costs about ten terms, and a range is
+# wide, so that the noise in its limits shows more. With 50,000 draws that is 0.012 of its sd.
+_RUN_WORK, _MOST_RUNS = 10, 100
 
 Params: TypeAlias = Mapping[str, np.ndarray]
+A = TypeVar("A")
+B = TypeVar("B")
 
 
 def _checked_site(fitted: BoundModel, site: str) -> str:
@@ -53,10 +68,62 @@ def _checked_times(times: ArrayLike, family: str) -> np.ndarray:
     return array.astype(float)
 
 
+def _checked_effects(fitted: BoundModel, names: Collection[str]) -> frozenset[str]:
+    """Return the sample sites of the effects to average over."""
+    averaged = frozenset(fitted.aliases.get(name, name) for name in names)
+    for name in sorted(averaged.difference(fitted.effects)):
+        raise StructureError(f"In `population`: {unknown_site(name, fitted.effects, 'effect')}")
+    traced = fitted.traced
+    reached = traced.graph.reached(traced.select(Aspect.VALUE, averaged).values())
+    for name, density in traced.select(Aspect.DENSITY, fitted.effects).items():
+        if name not in averaged and density in reached:
+            raise StructureError(
+                f"The prior of effect {name!r} depends on {sorted(averaged)}, so it cannot keep "
+                "its fitted law while they are new. Name it in `population` too."
+            )
+    return averaged
+
+
+def _repeats(work: int, most: int) -> int:
+    return int(np.clip(_SPARE_WORK // max(work, 1), 1, most))
+
+
+def _repeated(draws: Params, times: int) -> Params:
+    return {name: np.repeat(values, times, axis=0) for name, values in draws.items()}
+
+
+def _mapped(function: Callable[[A], B], blocks: Sequence[A], bar: tqdm, size: int) -> B:
+    """Apply a function to each draw in some blocks of one `size`, and stack the results."""
+    run, found = jax.jit(partial(jax.lax.map, function)), []
+    bar.reset(len(blocks) * size)
+    for block in blocks:
+        found.append(jax.device_get(run(block)))
+        bar.update(size)
+    return jax.tree.map(lambda *pieces: np.concatenate(pieces), *found)
+
+
+def _sampled(
+    part: BoundModel,
+    names: Collection[str],
+    draws: Params,
+    count: int,
+    seed: int,
+    bar: tqdm,
+    most: int,
+) -> tuple[Params, int]:
+    """Return some sites at draws of the effects given the data, and the repeats of each draw."""
+    sampler = EffectSampler(part, [(Aspect.VALUE, name) for name in names], likelihood=False)
+    repeats = _repeats(count * sampler.work, most)
+    bar.reset(count * repeats)
+    found = sampler(_repeated(draws, repeats), count * repeats, seed, bar)
+    return {name: array for (_, name), array in found.arrays.items()}, repeats
+
+
 def _require_one_step(scenario: Scenario) -> None:
     """Refuse a site that earlier outcomes feed, unless they go with the rows and the effects."""
     traced, fed, given = scenario.fitted.traced, feedback(scenario.fitted).laws, scenario.given
-    if given is scenario.new or (given and arguments.has_other_rows(given, scenario.new)):
+    has_own = given is scenario.new or (given and arguments.has_other_rows(given, scenario.new))
+    if has_own and not scenario.averaged:
         return
     for name in (scenario.site, *scenario.fitted.effects):
         for source in fed.get(name, ()):
@@ -89,12 +156,26 @@ def _checked_and_bound(scenario: Scenario) -> BoundModel:
     return part if checked is scenario else _bound(checked)
 
 
+def _require_gaussian(part: BoundModel, averaged: Collection[str]) -> None:
+    """Refuse new rows that cross the effects of a nested model, unless that can be integrated."""
+    try:
+        part.integrals.marginal  # noqa: B018
+    except AccuracyError as error:
+        raise StructureError(
+            f"In these rows a new level of {sorted(averaged)} meets several levels of an effect "
+            "that is kept, though the model is nested. Give each of those its own new levels, "
+            "for instance with a different code in each row, or name it in `population` too."
+        ) from error
+
+
 def _explained(error: StructureError, site: str) -> str:
     """Return an error's message, with the remedy for a prediction in place of that for a fit."""
     if isinstance(error, Coupled) and error.site == NAME:
         return (
             f"An element of {site!r} depends on the effects of several subjects, so it has no mean "
-            "by subject. Take its draws from remarg.nuts or remarg.simulate."
+            "by subject. For a mean over subjects, such as a poststratified one, predict the site "
+            "that has a value for each row, and give `weights` or `by`. For anything else, take "
+            "its draws from remarg.nuts."
         )
     if isinstance(error, Gap):
         return f"Site {error.site!r}, {error.where}, is computed from data that hold a NaN. {_FILL}"
@@ -112,6 +193,8 @@ class Estimand:
         The call whose observations the effects are conditioned on, or None for the population.
     times
         For an `EventTime`, the times of its survival curve.
+    averaged
+        The effects that are taken from their prior all the same, though data are `given`.
 
     Attributes
     ----------
@@ -125,6 +208,10 @@ class Estimand:
         The effects of a history that are also conditioned on the fitted data.
     owners
         The subject whose effects reach each element, or -1.
+    gaps
+        The elements that are NaN, because their row is masked and lacks a covariate.
+    is_population
+        Whether every effect is taken from its prior.
     """
 
     def __init__(
@@ -134,27 +221,36 @@ class Estimand:
         new: Call,
         given: Call | None,
         times: ArrayLike | None = None,
+        averaged: Collection[str] = (),
     ) -> None:
         self.site = site = _checked_site(fitted, site)
         family = fitted.sites[site].family
         self.times = None if times is None else _checked_times(times, family)
-        scenario = Scenario(fitted, site, new, given, self.times)
+        self.averaged = _checked_effects(fitted, averaged)
+        if self.averaged.issuperset(fitted.effects) and averaged:
+            given, self.averaged = None, frozenset()
+        scenario = Scenario(fitted, site, new, given, self.times, averaged=self.averaged)
         _require_one_step(scenario)
         try:
             if given is not None and given is not fitted.working_call:
                 scenario = replace(scenario, shared=shared_effects(fitted, given))
-            self._part = _checked_and_bound(scenario)
+            self._use(_checked_and_bound(scenario))
         except StructureError as error:
             advice = arguments.left_behind(scenario.base, new)
             raise StructureError(f"{_explained(error, site)} {advice}".strip()) from error
-        self._scenario = cast(Scenario, self._part.call.model)
+        if self._part.is_crossed and self.averaged and not fitted.is_crossed:
+            _require_gaussian(self._part, self.averaged)
         self.classes, self.shared = scenario.classes, scenario.shared
-        (self._term,) = self._part.table.numbers([Role.TARGET])
         self.shape = self._part.sites[NAME].shape
         self.row_shape = self.shape[:-1] if self.classes or times is not None else self.shape
         self.trials = self._part.observations(TRIALS)
-        self.owners = self._part.table.owners[self._term]
-        self._roles = [Role.PRIOR] if given is None else JOINT
+        self.gaps, self.is_population = self._scenario.gaps, given is None
+
+    def _use(self, part: BoundModel) -> None:
+        self._part, self._scenario = part, cast(Scenario, part.call.model)
+        (self._term,) = part.table.numbers([Role.TARGET])
+        self.owners = part.table.owners[self._term]
+        self._roles = [Role.PRIOR] if self._scenario.given is None else JOINT
 
     def _inputs(self, params: Params, leading: int = 0) -> Params:
         """Return those of the fitted model's inputs that this model takes.
@@ -178,6 +274,19 @@ class Estimand:
                 )
         return {name: params[name] for name in self._part.table.inputs}
 
+    def _settled(self, point: Params) -> tuple[Average, dict[tuple[int, int], np.ndarray], Rule]:
+        """Return what `settled` does, or say why there is no mean."""
+        part, term = self._part, self._term
+        average, means, rule = settled(part, self._roles, [term], point)
+        if not np.isfinite(means[term, 1]).all():
+            self._require_numbers(average.at_mode(point)[term])
+            raise AccuracyError(
+                f"The mean of {self.site!r} over the effects does not settle as the rule is "
+                "refined. It may not exist under their prior, or the site may jump; for the chance "
+                "of passing a threshold, use remarg.simulate or the draws of remarg.nuts."
+            )
+        return average, means, rule
+
     def mean(self, typical: Params, *extreme: Params) -> Callable[[Params], np.ndarray]:
         """Return the mean over the effects as a function, on a rule fit for the parameters.
 
@@ -188,14 +297,7 @@ class Estimand:
             value = part.function({}, {NAME: part.table.terms[term].var})
             self._require_numbers(value.on_host(point)[NAME])
             return lambda params: self._with_gaps(value.on_host(self._inputs(params))[NAME])
-        average, means, rule = settled(part, self._roles, [term], point)
-        if not np.isfinite(means[term, 1]).all():
-            self._require_numbers(average.at_mode(point)[term])
-            raise AccuracyError(
-                f"The mean of {self.site!r} over the effects does not settle as the rule is "
-                "refined. It may not exist under their prior, or the site may jump; for the chance "
-                "of passing a threshold, use remarg.simulate or the draws of remarg.nuts."
-            )
+        average, means, rule = self._settled(point)
         if extreme:
             rule = average.quickest([self._inputs(params) for params in (typical, *extreme)])
 
@@ -205,13 +307,86 @@ class Estimand:
 
         return at
 
-    def draw(self, draws: Params, count: int, seed: int) -> np.ndarray:
-        """Return the quantity at one or more draws of the effects for each of the parameters."""
-        key = (Aspect.VALUE, NAME)
-        sampler = EffectSampler(self._part, [key], likelihood=False)
-        repeats = int(np.clip(_SPARE_WORK // (count * sampler.work), 1, _MOST_REPEATS))
-        inputs = {name: np.repeat(a, repeats, axis=0) for name, a in self._inputs(draws, 1).items()}
-        return self._with_gaps(sampler(inputs, count * repeats, seed).arrays[key])
+    def _kept(
+        self, draws: Params, count: int, seed: int, bar: tqdm, most: int
+    ) -> tuple[Params, int]:
+        """Add draws of the effects that the data tell of, and return how many there now are."""
+        if self.is_population:
+            return draws, count
+        scenario, part = self._scenario, self._part
+        if (
+            not (scenario.fresh or scenario.shared)
+            and scenario.given is scenario.fitted.working_call
+        ):
+            part = scenario.fitted  # it has no new effects to integrate, and so is quicker
+        new = self.averaged.union(map(scenario.name_of, self.averaged))
+        if not (kept := [name for name in part.effects if name not in new]):
+            return draws, count
+        inputs = draws if part is scenario.fitted else self._inputs(draws, 1)
+        effects, repeats = _sampled(part, kept, inputs, count, seed, bar, most)
+        return {**_repeated(draws, repeats), **effects}, count * repeats
+
+    def draw_means(self, draws: Params, count: int, seed: int, bar: tqdm) -> np.ndarray:
+        """Return the mean over the `averaged` effects, at draws of the parameters and the others.
+
+        There are one or more of those for each of the `count` draws of the parameters.
+        """
+        scenario = self._scenario
+        units = self._part.table.terms[self._term].units
+        if units.keys().isdisjoint(map(scenario.name_of, self.averaged)):
+            inputs = self._inputs(draws, 1)
+            found, _ = _sampled(self._part, [NAME], inputs, count, seed, bar, _MOST_REPEATS)
+            return self._with_gaps(found[NAME])
+        values, many = self._kept(draws, count, seed, bar, _MOST_REPEATS)
+        inner = copy(self)  # in which the other effects are parameters
+        inner._use(_bound(replace(scenario, given=None)))
+        values = dict(values)
+        for name in set(scenario.fitted.effects) - self.averaged:
+            shape = (many, *inner._part.sites[name].shape)
+            values[name] = unpadded(values[scenario.name_of(name)], shape)
+        return inner._means_at(inner._inputs(values, 1), many, count, bar)
+
+    def _means_at(self, draws: Params, count: int, block: int, bar: tqdm) -> np.ndarray:
+        """Return the mean at each draw. They are so many that it pays to compile it whole."""
+        average, _, _ = self._settled(one(draws, 0))
+        rule, subjects = average.quickest(extremes(draws)), len(self._part.subjects)
+
+        def once(params: Params) -> tuple[jax.Array, jax.Array, jax.Array]:
+            ok, error, means = average.on_rule(params, rule, {}, ())
+            return ok[:subjects], error[:subjects], unpadded(means[self._term, 1], self.shape)
+
+        firsts = range(0, count, block)
+        blocks = [{name: a[i : i + block] for name, a in draws.items()} for i in firsts]
+        ok, error, means = _mapped(once, blocks, bar, block)
+        self._part.require(ok.all(axis=0), error.max(axis=0))
+        return self._with_gaps(np.asarray(means))
+
+    def draw_new(
+        self, draws: Params, count: int, seed: int, bar: tqdm, outcome: bool
+    ) -> np.ndarray:
+        """Return the quantity, or else a new `outcome`, at draws of the parameters and all effects.
+
+        The model is run forward, so the effects that no data tell of have exactly their prior.
+        """
+        scenario, fitted = self._scenario, self._scenario.fitted
+        call = self._part.working_call.on(replace(scenario, drawn=outcome))
+        values, many = self._kept(draws, count, seed, bar, _MOST_REPEATS)
+        names = values.keys() & {*fitted.named(*FITTED), *self._part.effects}
+        names -= set(scenario.outcomes)
+
+        def once(pair: tuple[Params, np.ndarray]) -> jax.Array:
+            key = jax.random.wrap_key_data(jax.numpy.asarray(pair[1]), impl="threefry2x32")
+            model = handlers.seed(handlers.substitute(call.__call__, dict(pair[0])), key)
+            with ONE_AT_A_TIME, handlers.block():
+                return handlers.trace(model).get_trace()[NAME]["value"]
+
+        repeats = _repeats(many * prod(self.shape) * _RUN_WORK, _MOST_RUNS * count // many)
+        keys = np.random.default_rng([seed, 1]).integers(
+            2**32, size=(repeats, many, 2), dtype=np.uint32
+        )
+        held = {name: values[name] for name in names}
+        found = _mapped(once, [(held, block) for block in keys], bar, many)
+        return self._with_gaps(np.asarray(found))
 
     def at_prior_mean(self, params: Params) -> np.ndarray:
         """Return the quantity at the effects' prior mean, or raise `StructureError` if none."""
@@ -220,6 +395,10 @@ class Estimand:
         value = part.function(effects, part.traced.select(Aspect.VALUE, [NAME]))
         means = variants.plug_in_values(part, inputs, "prior_mean")
         return value.on_host({**inputs, **means})[NAME]
+
+    def people(self) -> np.ndarray:
+        """Return how many people each row stands for, if they are the fitted rows."""
+        return self._people(self._scenario.fitted, self.row_shape)
 
     def row_weights(self) -> np.ndarray:
         """Return how many observed rows each row stands for; 1 unless they are the fitted rows."""
