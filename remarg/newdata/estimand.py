@@ -23,7 +23,7 @@ from remarg.frontend.call import ONE_AT_A_TIME, Call, unknown_site
 from remarg.frontend.sites import FITTED, Aspect, Kind
 from remarg.integrate.rule import Rule
 from remarg.likelihood import variants
-from remarg.likelihood.averages import Average
+from remarg.likelihood.averages import Average, Moment
 from remarg.likelihood.bound import BoundModel, Options, bind
 from remarg.likelihood.effect_sampler import EffectSampler, extremes, one
 from remarg.likelihood.integrals import unpadded
@@ -274,11 +274,11 @@ class Estimand:
                 )
         return {name: params[name] for name in self._part.table.inputs}
 
-    def _settled(self, point: Params) -> tuple[Average, dict[tuple[int, int], np.ndarray], Rule]:
+    def _settled(self, point: Params) -> tuple[Average, dict[tuple[int, Moment], np.ndarray], Rule]:
         """Return what `settled` does, or say why there is no mean."""
         part, term = self._part, self._term
         average, means, rule = settled(part, self._roles, [term], point)
-        if not np.isfinite(means[term, 1]).all():
+        if not np.isfinite(means[term, Moment.FIRST]).all():
             self._require_numbers(average.at_mode(point)[term])
             raise AccuracyError(
                 f"The mean of {self.site!r} over the effects does not settle as the rule is "
@@ -303,7 +303,7 @@ class Estimand:
 
         def at(params: Params) -> np.ndarray:
             found = means if params is typical else average.once(self._inputs(params), rule)
-            return self._with_gaps(found[term, 1])
+            return self._with_gaps(found[term, Moment.FIRST])
 
         return at
 
@@ -353,7 +353,11 @@ class Estimand:
 
         def once(params: Params) -> tuple[jax.Array, jax.Array, jax.Array]:
             ok, error, means = average.on_rule(params, rule, {}, ())
-            return ok[:subjects], error[:subjects], unpadded(means[self._term, 1], self.shape)
+            return (
+                ok[:subjects],
+                error[:subjects],
+                unpadded(means[self._term, Moment.FIRST], self.shape),
+            )
 
         firsts = range(0, count, block)
         blocks = [{name: a[i : i + block] for name, a in draws.items()} for i in firsts]

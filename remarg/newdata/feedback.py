@@ -3,6 +3,9 @@
 A model usually lags an outcome in numpy, where the graph cannot see it. So the outcome's values are
 shuffled wherever the model keeps them, and the distributions are compared. `feedback` takes a
 bound model, and returns which outcomes feed which sites.
+
+The search is no proof. A shuffle leaves a symmetric statistic, such as the outcome's mean, as it
+was, and a run that fails on the shuffled data shows nothing.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -28,7 +31,8 @@ from remarg.likelihood.bound import BoundModel
 
 # A draw holds the number of trials and ignores censoring, so these may come from the outcomes.
 _DESIGN = ("total_count", "censored", "left_censored", "right_censored")
-_LAW = "the law of"
+_LAW = "the law of"  # the k-th argument of a site's law is recorded as "the law of k site"
+_GENERIC_TIME = 1.7  # not 1, where log(t) would hide a Weibull hazard's shape
 _Edits = dict[Variable, np.ndarray]
 _BySite = Mapping[str, list[np.ndarray]]
 
@@ -56,7 +60,7 @@ def _arguments_of(fn: Distribution) -> list[AnyArray]:
     """Return the arrays that decide a distribution's draws."""
     base = unwrap(fn)
     if isinstance(base, EventTime):
-        return [base.log_hazard(jnp.ones(base.batch_shape))]
+        return [base.log_hazard(jnp.full(base.batch_shape, _GENERIC_TIME))]
     design = [getattr(layer, name, None) for layer in layers(base) for name in _DESIGN]
     return [a for a in jax.tree.leaves(base) if not any(a is held for held in design)]
 
@@ -160,7 +164,7 @@ class _Search:
             elif np.isin(seen, values).all():  # a selection of its rows, perhaps
                 others[variable] = _shuffled(values, among)
             else:
-                others[variable] = _shuffled(values, values == values)
+                others[variable] = _shuffled(values, ~np.isnan(values))
         return [copies] if copies else list(self._effective(name, others))
 
     def _fed(self, runs: Sequence[_Run | None], what: Callable[[_Run], _BySite]) -> set[str]:
@@ -197,7 +201,8 @@ def feedback(part: BoundModel) -> Feedback:
 def require_drawn_in_order(part: BoundModel) -> None:
     """Refuse to draw outcomes whose laws would still be those of the observed ones."""
     fed = feedback(part).from_data
-    for name in filter(fed.__contains__, part.named(Kind.OBSERVED, Kind.EFFECT)):
+    if names := [name for name in part.named(Kind.OBSERVED, Kind.EFFECT) if name in fed]:
+        name = names[0]
         raise StructureError(
             f"The law of site {name!r} is computed from the observations of {fed[name][0]!r}, as "
             "for a lag, so its draws would follow the observed values and not the drawn ones. "

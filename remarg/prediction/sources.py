@@ -18,7 +18,7 @@ from remarg.backend.progress import progress
 from remarg.errors import StructureError
 from remarg.fitting.estimates import jacobian
 from remarg.fitting.maximum import require_likelihood
-from remarg.fitting.result import Fit, quantile, require_fit
+from remarg.fitting.result import Fit, quantile, require_fit, t_quantile
 from remarg.frontend.sites import FITTED
 from remarg.likelihood.bound import TINY, BoundModel
 from remarg.likelihood.effect_sampler import extremes, one
@@ -161,7 +161,8 @@ class Source:
         For posterior draws these are the mean, sd and quantiles. For a fit the error is by the
         delta method, and a limit is the value where the parameters have gone that many standard
         errors along its gradient, which keeps it in the function's range. If the gradients have so
-        many directions that draws are cheaper, the limits are quantiles of those.
+        many directions that draws are cheaper, the limits are quantiles of those. Under REML the
+        number of standard errors is Student's, with Satterthwaite's degrees of freedom.
         """
         deviate = quantile(level)
         require_whole(draws=count, seed=seed)
@@ -176,13 +177,17 @@ class Source:
         errors = np.linalg.norm(slopes, axis=1)
         directions = np.nan_to_num(slopes / np.maximum(errors, TINY)[:, None]).round(_DECIMALS)
         directions, which = np.unique(directions, axis=0, return_inverse=True)
+        df = self.fit.degrees_of_freedom(directions @ np.linalg.pinv(basis))
+        deviates = t_quantile(level, df)
         if 2 * len(directions) > count:
             drawn = Summary.of(self.evaluate(prepare, count, seed, bar), level)
-            return Summary(value, errors, drawn.lower, drawn.upper)
+            wider = (deviates / deviate - 1)[which].reshape(value.shape)
+            lower, upper = (end + wider * (end - value) for end in (drawn.lower, drawn.upper))
+            return Summary(value, errors, lower, upper)
         ends = np.tile(value.ravel(), (3, 1))  # the third row keeps the estimate within its limits
         # After rounding a length is near 1, or else 0 for a gradient of zero.
         lengths = np.maximum(np.linalg.norm(directions, axis=1, keepdims=True), 0.5)
-        normals = deviate * directions / lengths
+        normals = deviates[:, None] * directions / lengths
         points = sampling_law(self.fit)(np.vstack([-normals, normals]))
         places = np.ndindex(2, len(directions))
         for point, (side, k) in zip(progress("limits", bar, points), places, strict=True):
