@@ -253,7 +253,7 @@ def _translate(function: Callable, tree: Any, types: tuple, device: Any) -> tupl
     _DEVICE.set(device)
     arguments = tree.unflatten([jax.ShapeDtypeStruct(*each) for each in types])
     # Backward passes set the mesh, and would miss JAX's caches if it were not set already.
-    with processes.uncollected(), use_abstract_mesh(get_abstract_mesh()):
+    with processes.garbage_collector_paused(), use_abstract_mesh(get_abstract_mesh()):
         jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*arguments)
         return _Program(jaxpr, device), jax.tree.structure(results)
 

@@ -2,6 +2,7 @@
 
 `in_background` and `in_threads` take functions and run them on thread pools that are shared.
 `add_up` and `exchange` take one process's value, and must be called by every process together.
+`COMPILER_OPTIONS` and `garbage_collector_paused` are the process's settings for a compilation.
 """
 
 import gc
@@ -29,7 +30,7 @@ def _pool(purpose: str) -> ThreadPoolExecutor:
 
 
 def in_background(function: Callable[..., T], *args: object) -> Future[T]:
-    """Start a compilation, which waits for nothing else."""
+    """Start a compilation. The function must not wait for another job of this pool."""
     return _pool("compiling").submit(function, *args)
 
 
@@ -43,7 +44,7 @@ def in_threads(function: Callable[..., T], items: Iterable[object]) -> list[T]:
 
 
 @contextmanager
-def uncollected() -> Iterator[None]:
+def garbage_collector_paused() -> Iterator[None]:
     """Pause the cycle collector. Tracing makes many lasting objects, which set off full passes."""
     enabled = gc.isenabled()
     gc.disable()

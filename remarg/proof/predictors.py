@@ -24,14 +24,18 @@ def _takes_one_each(graph: Graph, var: Var, output: Var) -> bool:
 def predictor(graph: Graph, sources: Collection[Var], output: Var) -> Var | None:
     """Return a linear function of the sources through which alone they reach a nonlinear output.
 
-    Each element of the output must depend on at most one of its elements.
+    Each element of the output must depend on at most one element of that predictor. Return None if
+    there is no such function, or if the output is itself linear.
     """
     degree, varying, live = degrees(graph, sources), graph.reached(sources), {output}
+    if degree.get(output, 0) <= 1:
+        return None
     # Going back from the output, `live` holds the variables through which the sources reach it.
-    for op in reversed(graph.needed([output], sources)) if degree.get(output, 0) > 1 else ():
+    for op in reversed(graph.needed([output], sources)):
         if not live.isdisjoint(op.outputs):
             live = (live - set(op.outputs)) | (varying & set(op.inputs))
-            var = min(live)
-            if len(live) == 1 == degree.get(var) and _takes_one_each(graph, var, output):
-                return var
+            if len(live) == 1:
+                (var,) = live
+                if degree.get(var) == 1 and _takes_one_each(graph, var, output):
+                    return var
     return None

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from arviz import ELPDData
     from xarray import Dataset
 
-_BAR = "loo_pit_needs_predictive_same"  # arviz 1 shows this name in its error
+_LOO_PIT_BLOCKER = "loo_pit_needs_predictive_same"  # arviz 1 shows this name in its error
 
 
 def _is_old() -> bool:
@@ -29,16 +29,16 @@ def container(groups: Mapping[str, Any]) -> Any:
 
 
 def barred_from_loo_pit(groups: Mapping[str, "Dataset"]) -> dict[str, "Dataset"]:
-    """Return two of the groups in a form that `az.loo_pit` fails on, and `az.loo` still takes.
+    """Return `log_likelihood` and `observed_data` in a form that `az.loo` takes, not `az.loo_pit`.
 
-    It weights the predictive draws by the rows' log likelihoods, which are given the fitted
-    effects, so for new subjects' draws it would be wrong. arviz 0.23 refuses rows with a further
-    axis, and arviz 1 refuses an unlabelled axis that the observed data have as a scalar.
+    `az.loo_pit` weights the predictive draws by the rows' log likelihoods, which are given the
+    fitted effects, so for new subjects' draws it would be wrong. arviz 0.23 refuses rows with a
+    further axis, and arviz 1 refuses an unlabelled axis that the observed data have as a scalar.
     """
     rows, observed = groups["log_likelihood"], groups["observed_data"]
     names = [name for name in groups["posterior_predictive"] if name in rows]
-    longer = {name: rows[name].expand_dims(_BAR, axis=-1) for name in names}
-    marked = observed.assign_coords({_BAR: 0})
+    longer = {name: rows[name].expand_dims(_LOO_PIT_BLOCKER, axis=-1) for name in names}
+    marked = observed.assign_coords({_LOO_PIT_BLOCKER: 0})
     return {"log_likelihood": rows.assign(longer), "observed_data": marked}
 
 
@@ -66,6 +66,7 @@ def amend_loo(
     pointwise, total, p = ("loo_i", "elpd_loo", "p_loo") if _is_old() else ("elpd_i", "elpd", "p")
     result[pointwise].values[:], result["pareto_k"].values[:] = elpd, k
     result[total], result[p] = elpd.sum(), np.sum(fitted - elpd)
+    # arviz 1 takes the sample variance, and 0.23 divides by n.
     result["se"] = np.sqrt(len(elpd) * elpd.var(ddof=int(not _is_old() and len(elpd) > 1)))
     result["warning"] = bool(np.any(k > result["good_k"]))
     if not _is_old():

@@ -6,6 +6,7 @@ installed arviz's container, which has no one type to name.
 
 import warnings
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any
 
 import jax
@@ -26,7 +27,7 @@ from remarg.sampling.run import ACCEPTANCE, TREE_DEPTH, Settings, sample
 
 # Two evaluations of one log posterior may differ by twice `tol` for each subject, and by rounding.
 # The subjects' errors partly cancel, so no more than this many are counted.
-_MOST_ERRORS = 1e3
+_MOST_SUBJECTS_COUNTED = 1e3
 _ROUNDING, _RELATIVE_ROUNDING = 1e-6, 1e-9
 
 # numpyro's names for the sampler's statistics, and arviz's.
@@ -67,9 +68,9 @@ def nuts(
     """Sample the parameters' posterior with the effects integrated out, and recover the effects.
 
     The chains start about the mode, with the Hessian there as their mass matrix, and adapt fully
-    only if that proves a poor guide. They run on a cheap rule, which is checked on the kept draws.
-    After a divergence they run once more, with smaller steps. Where the search finds several modes
-    that are not relabellings of one another, the chains jump between them.
+    only if that proves a poor guide. They run on a coarse quadrature rule, which is checked on the
+    kept draws. After a divergence they run once more, with smaller steps. Where the search finds
+    several modes that are not relabellings of one another, the chains jump between them.
 
     Parameters
     ----------
@@ -142,9 +143,9 @@ def nuts(
     require_whole(
         num_chains=num_chains, num_samples=num_samples, max_tree_depth=max_tree_depth, seed=seed
     )
-    if not 0 < target_accept_prob < 1:
+    if not (isinstance(target_accept_prob, Real) and 0 < target_accept_prob < 1):
         raise StructureError(
-            f"`target_accept_prob` must lie between 0 and 1, not {target_accept_prob}."
+            f"`target_accept_prob` must lie between 0 and 1, not {target_accept_prob!r}."
         )
     count = num_chains * num_samples
     complete = Completion(lik.parts, count, seed, per_subject, predictive, rows, prior)
@@ -186,8 +187,8 @@ def _require_same_posterior(lik: Likelihood, mcmc: MCMC) -> None:
     if energy is None:
         raise StructureError("The run's kernel keeps no log posterior to check. Use NUTS or HMC.")
     space, energies = Space.of(part, names), np.ravel(energy)
-    total = Total(lik.parts, space, (1, 1))
-    allowed = 2 * min(total.size, _MOST_ERRORS) * part.tol + _ROUNDING
+    total = Total(lik.parts, space, (1, 1))  # with the prior and the Jacobian
+    allowed = 2 * min(total.size, _MOST_SUBJECTS_COUNTED) * part.tol + _ROUNDING
     for chain, energy in enumerate(energies):
         z = space.join({n: np.reshape(state.z[n], (len(energies), -1))[chain] for n in names})
         value = np.nan

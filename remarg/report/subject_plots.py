@@ -67,6 +67,7 @@ def plot_effects(
     params: object = None,
     level: float = 0.95,
     ax: "Axes | None" = None,
+    progress_bar: bool | None = None,
 ) -> "Axes":
     """Draw each subject's effect given the data, in order, with the intervals of `predict`.
 
@@ -88,6 +89,8 @@ def plot_effects(
         The coverage of the intervals.
     ax : matplotlib.axes.Axes, optional
         Where to draw. By default, a new figure.
+    progress_bar : bool, optional
+        Whether to show progress. By default, only on a terminal or in a notebook.
 
     Returns
     -------
@@ -134,7 +137,7 @@ def plot_effects(
             ax.stairs(end, edges, baseline=end - share, fill=True, **style)
         ax.set_xlim(0, 1)
         return drawing.legend(ax)
-    table = predict(source, site, params=params, level=level).iloc[flat]
+    table = predict(source, site, params=params, level=level, progress_bar=progress_bar).iloc[flat]
     order = np.argsort(table["estimate"].to_numpy(), kind="stable")
     table = table.iloc[order]
     ax, named = _rows(ax, name, dim, labels[order])

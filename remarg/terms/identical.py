@@ -18,7 +18,7 @@ _MOST_DISTINCT = 0.9  # the share of them that may differ, if the rest are to be
 
 
 def _columns(sets: RowSets) -> Iterator[tuple[Var, np.ndarray]]:
-    """Yield all that a subject's terms read or count, with a variable of the same leading axes."""
+    """Yield each array of data and each mask of owned rows, with a variable that tells its axes."""
     table, values = sets.table, sets.table.graph.values
     linked = {link.op: set[int]() for link in sets.links if link.op.inputs[1] in values}
     for link in sets.links:
@@ -27,6 +27,7 @@ def _columns(sets: RowSets) -> Iterator[tuple[Var, np.ndarray]]:
     for var in values.keys() & {*plain, *(table.terms[i].var for i in sets.terms)}:
         yield var, values[var]
     # A link leads to the subject's only position, so its codes tell no two subjects apart.
+    # `kinds` checks that there is only one.
     for op, components in linked.items():
         yield op.inputs[1], np.delete(values[op.inputs[1]], list(components), axis=-1)
     for i in sets.terms:
@@ -52,8 +53,8 @@ def _row_hashes(
 def kinds(sets: RowSets) -> np.ndarray | None:
     """Return a code for each subject, numbered by first appearance, that identical ones share.
 
-    Return None if the rows plainly differ, or if a subject has inner units, whose arrangement a sum
-    of hashes would not see.
+    Return None if the rows plainly differ, if an array varies along two axes of rows, or if a
+    subject has inner units, whose arrangement a sum of hashes would not see.
     """
     table, rng = sets.table, np.random.default_rng(0)
     columns: dict[Axis, list[np.ndarray]] = {row_set: [] for row_set in sets.subjects}
@@ -66,12 +67,12 @@ def kinds(sets: RowSets) -> np.ndarray | None:
             columns[row_set].append(np.moveaxis(array, axis, 0))
     for row_set, subject in sets.subjects.items():
         sample = np.arange(0, len(subject), max(len(subject) // _SAMPLE, 1))
-        if len(np.unique(_row_hashes(columns[row_set], sample, rng))) > _MOST_DISTINCT * len(
-            sample
-        ):
+        distinct = np.unique(_row_hashes(columns[row_set], sample, rng))
+        if len(distinct) > _MOST_DISTINCT * len(sample):
             return None
     targets = (sets.subjects[sets.of_axis(link.target)] for link in sets.links)
-    if len(table.grouping.factors) > 1 or any(np.bincount(s[s >= 0]).max() > 1 for s in targets):
+    several_positions = any((np.bincount(s[s >= 0]) > 1).any() for s in targets)
+    if len(table.grouping.factors) > 1 or several_positions:
         return None
     hashes = np.zeros(table.subjects + 1, np.uint64)
     for row_set, subject in sets.subjects.items():
