@@ -107,8 +107,9 @@ def test_chain_methods(method):
 @pytest.mark.slow
 def test_parallel_chains():
     # The number of devices is fixed when JAX starts, so this needs a process of its own.
+    script = "from likelihood.test_numpyro import check_chains; check_chains('parallel')"
     result = subprocess.run(
-        [sys.executable, "-c", "import test_numpyro; test_numpyro.check_chains('parallel')"],
+        [sys.executable, "-c", script],
         cwd=Path(__file__).parents[1],
         env={**os.environ, "JAX_NUM_CPU_DEVICES": "2"},
         capture_output=True,
