@@ -16,6 +16,11 @@ def test_importing_loads_neither_arviz_nor_matplotlib():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
+def test_a_factor_works_when_arviz_was_imported_first():
+    code = "import arviz, numpyro.distributions, remarg; numpyro.factor('marginal', 0.0)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
 def test_float32_is_refused():
     lik = environment.likelihood()
     for call in (environment.likelihood, lambda: remarg.fit_ml(lik)):
