@@ -204,9 +204,7 @@ class Fit:
                 f"`slopes` has shape {slopes.shape}, but needs a last axis of {self.df}: one for "
                 f"each free element of {self.estimates.space.names}."
             )
-        if self._satterthwaite is None:
-            return np.full(slopes.shape[:-1], np.inf)
-        return self._satterthwaite(slopes @ self.estimates.root)
+        return df_along_root(self, slopes @ self.estimates.root)
 
     def _table(self, function: Function, labels: list[str], level: float) -> NotedTable:
         estimates, df = self.estimates, np.full(len(labels), np.inf)
@@ -332,6 +330,13 @@ class Fit:
 
     def _repr_html_(self) -> str:
         return f"<p>{'<br>'.join(map(escape, self._heading()))}</p>{self.summary()._repr_html_()}"
+
+
+def df_along_root(fit: Fit, slopes: np.ndarray) -> np.ndarray:
+    """Return `Fit.degrees_of_freedom` from slopes along the root of the estimates' covariance."""
+    if fit._satterthwaite is None:
+        return np.full(slopes.shape[:-1], np.inf)
+    return fit._satterthwaite(slopes)
 
 
 def require_fit(fit: object) -> Fit:

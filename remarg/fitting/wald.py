@@ -12,7 +12,7 @@ from scipy.special import chdtrc, fdtrc
 
 from remarg.errors import StructureError
 from remarg.fitting.estimates import jacobian
-from remarg.fitting.result import Fit, require_fit
+from remarg.fitting.result import Fit, df_along_root, require_fit
 from remarg.frontend.call import unknown_site
 
 _REDUNDANT = 1e-6  # a singular value of the standardised slopes, below their own rounding error
@@ -123,8 +123,7 @@ def wald_test(
     squares = float(np.sum(uncorrelated**2))
     # As in lmerTest, each principal component of the hypotheses has its own degrees of freedom.
     components = np.linalg.svd(slopes, full_matrices=False)[2][:count]
-    by_coordinate = np.linalg.lstsq(estimates.root.T, components.T)[0].T
-    denominator = _denominator_df(fit.degrees_of_freedom(by_coordinate))
+    denominator = _denominator_df(df_along_root(fit, components))
     if np.isinf(denominator):
         return WaldTest(squares, count, denominator, float(chdtrc(count, squares)))
     ratio = squares / count

@@ -94,7 +94,7 @@ def _check_observations(traced: Traced, name: str) -> None:
 
 
 def _check_prior(traced: Traced, name: str) -> None:
-    if (Aspect.WEIGHT, name) in traced.vars and not np.all(traced.known(Aspect.WEIGHT, name) == 1):
+    if traced.is_scaled(name):
         raise StructureError(
             f"The prior of effect {name!r} is under a `scale`, so it is no longer a density. Scale "
             "the observed site alone to weight rows, or give marginalize `counts` or `weights` to "

@@ -75,6 +75,11 @@ class Traced:
         """Return an array if the data alone decide it."""
         return self.graph.values.get(self.vars.get((what, name), -1))
 
+    def is_scaled(self, name: str) -> bool:
+        """Tell whether a site is under a `scale` that is not known to be 1."""
+        has_scale = (Aspect.WEIGHT, name) in self.vars
+        return has_scale and not np.all(self.known(Aspect.WEIGHT, name) == 1)
+
     def varies(self, what: Aspect, name: str) -> bool:
         """Tell whether an effect reaches an array."""
         return self.vars.get((what, name)) in self.graph.varying

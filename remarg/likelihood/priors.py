@@ -43,8 +43,8 @@ def require_drawable_priors(part: BoundModel) -> None:
                 f"Site {name!r} has an improper or masked prior, which cannot be drawn from. Give "
                 "it a proper prior, or leave `prior` out."
             )
-    for name in traced.select(Aspect.WEIGHT, part.named(Kind.PARAMETER, Kind.EFFECT)):
-        if not np.all(traced.known(Aspect.WEIGHT, name) == 1):
+    for name in part.named(Kind.PARAMETER, Kind.EFFECT):
+        if traced.is_scaled(name):
             raise StructureError(
                 f"The prior of site {name!r} is under a `scale`, which its draws would ignore. "
                 "Move the site out of the `scale`, or leave `prior` out."

@@ -14,7 +14,7 @@ from numpyro import handlers
 
 from remarg.errors import StructureError
 from remarg.frontend.arguments import as_array
-from remarg.frontend.call import ONE_AT_A_TIME, Call
+from remarg.frontend.call import Call
 from remarg.frontend.origins import Message
 from remarg.frontend.sites import Aspect, Kind
 from remarg.frontend.traced import Traced
@@ -24,6 +24,7 @@ from remarg.ir.types import Values
 from remarg.likelihood.bound import BoundModel, bind
 from remarg.likelihood.handler import marginalize
 from remarg.newdata.arguments import Changes
+from remarg.newdata.replicates import run_forward
 
 
 def _call(marginal: marginalize, data: Changes) -> Call:
@@ -70,9 +71,8 @@ def _placeholders(call: Call, names: Collection[str]) -> Values:
         )
 
     def run() -> Values:
-        model = handlers.seed(handlers.substitute(call.__call__, substitute_fn=feasible), 0)
-        with ONE_AT_A_TIME, handlers.block():
-            sites = handlers.trace(model).get_trace()
+        model = handlers.substitute(call.__call__, substitute_fn=feasible)
+        sites = run_forward(model, {}, jnp.zeros(2, jnp.uint32))
         return {name: sites[name]["value"] for name in names}
 
     return jax.jit(run)()

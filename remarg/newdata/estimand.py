@@ -15,28 +15,26 @@ from typing import TypeAlias, TypeVar, cast
 import jax
 import numpy as np
 from numpy.typing import ArrayLike
-from numpyro import handlers
 from tqdm.auto import tqdm
 
 from remarg.errors import AccuracyError, StructureError
-from remarg.frontend.call import ONE_AT_A_TIME, Call, unknown_site
+from remarg.frontend.call import Call, unknown_site
 from remarg.frontend.sites import FITTED, Aspect, Kind
 from remarg.integrate.rule import Rule
+from remarg.ir.types import Values
 from remarg.likelihood import variants
 from remarg.likelihood.averages import Average, Moment
-from remarg.likelihood.bound import BoundModel, Options, bind
+from remarg.likelihood.bound import BoundModel
 from remarg.likelihood.effect_sampler import EffectSampler, extremes, one
 from remarg.likelihood.integrals import unpadded
 from remarg.likelihood.projected import settled
-from remarg.newdata import arguments, new_rows
-from remarg.newdata.feedback import feedback
+from remarg.newdata import arguments, binding
 from remarg.newdata.histories import shared_effects
+from remarg.newdata.replicates import run_forward, seed_bits
 from remarg.newdata.scenarios import NAME, TRIALS, Scenario
-from remarg.proof.gaps import Gap, position
-from remarg.proof.indices import BadIndex
-from remarg.proof.units import JOINT, Coupled, Role
+from remarg.proof.gaps import position
+from remarg.proof.units import JOINT, Role
 
-_FILL = "Fill or drop the rows with a missing covariate, and give any outcome that it uses."
 # The effects are drawn several times for each draw of the parameters, for less noisy limits.
 # These bound the terms evaluated, so that it costs less than compiling does, and the repeats.
 _SPARE_WORK, _MOST_REPEATS = 30_000_000, 20
@@ -45,7 +43,6 @@ _SPARE_WORK, _MOST_REPEATS = 30_000_000, 20
 _RUN_WORK, _MOST_RUNS = 10, 100
 
 Params: TypeAlias = Mapping[str, np.ndarray]
-A = TypeVar("A")
 B = TypeVar("B")
 
 
@@ -71,8 +68,9 @@ def _checked_times(times: ArrayLike, family: str) -> np.ndarray:
 def _checked_effects(fitted: BoundModel, names: Collection[str]) -> frozenset[str]:
     """Return the sample sites of the effects to average over."""
     averaged = frozenset(fitted.aliases.get(name, name) for name in names)
-    for name in sorted(averaged.difference(fitted.effects)):
-        raise StructureError(f"In `population`: {unknown_site(name, fitted.effects, 'effect')}")
+    if unknown := averaged.difference(fitted.effects):
+        error = unknown_site(min(unknown), fitted.effects, "effect")
+        raise StructureError(f"In `population`: {error}")
     traced = fitted.traced
     reached = traced.graph.reached(traced.select(Aspect.VALUE, averaged).values())
     for name, density in traced.select(Aspect.DENSITY, fitted.effects).items():
@@ -92,7 +90,7 @@ def _repeated(draws: Params, times: int) -> Params:
     return {name: np.repeat(values, times, axis=0) for name, values in draws.items()}
 
 
-def _mapped(function: Callable[[A], B], blocks: Sequence[A], bar: tqdm, size: int) -> B:
+def _mapped(function: Callable[..., B], blocks: Sequence[object], bar: tqdm, size: int) -> B:
     """Apply a function to each draw in some blocks of one `size`, and stack the results."""
     run, found = jax.jit(partial(jax.lax.map, function)), []
     bar.reset(len(blocks) * size)
@@ -117,69 +115,6 @@ def _sampled(
     bar.reset(count * repeats)
     found = sampler(_repeated(draws, repeats), count * repeats, seed, bar)
     return {name: array for (_, name), array in found.arrays.items()}, repeats
-
-
-def _require_one_step(scenario: Scenario) -> None:
-    """Refuse a site that earlier outcomes feed, unless they go with the rows and the effects."""
-    traced, fed, given = scenario.fitted.traced, feedback(scenario.fitted).laws, scenario.given
-    has_own = given is scenario.new or (given and arguments.has_other_rows(given, scenario.new))
-    if has_own and not scenario.averaged:
-        return
-    for name in (scenario.site, *scenario.fitted.effects):
-        for source in fed.get(name, ()):
-            # An outcome that no effect reaches is held, like any other covariate.
-            if source == scenario.site or traced.varies(Aspect.DATA, source):
-                raise StructureError(
-                    f"Site {scenario.site!r} depends on the observations of {source!r}, as through "
-                    "a lag, and they would differ under other effects or arguments. Average the "
-                    "draws of remarg.simulate instead or, to hold them as a covariate, pass them "
-                    "as an argument of their own."
-                )
-
-
-def _bound(scenario: Scenario) -> BoundModel:
-    options = Options(scenario.effects, scenario.fitted.options.tol, scenario.fitted.options.rule)
-    scenario = replace(scenario, gaps=new_rows.masked_gaps(scenario))
-    return bind(scenario.call, options, [scenario.name])
-
-
-def _checked_and_bound(scenario: Scenario) -> BoundModel:
-    scenario = new_rows.with_fresh_effects(scenario)
-    try:
-        part = _bound(scenario)
-    except BadIndex:
-        # A plate may count the ids that it is given, and is then too short for some of them alone.
-        if (longer := new_rows.after_old_rows(scenario)) is None:
-            raise
-        return _bound(longer)
-    checked = new_rows.coded_as_fitted(scenario)
-    return part if checked is scenario else _bound(checked)
-
-
-def _require_gaussian(part: BoundModel, averaged: Collection[str]) -> None:
-    """Refuse new rows that cross the effects of a nested model, unless that can be integrated."""
-    try:
-        part.integrals.marginal  # noqa: B018
-    except AccuracyError as error:
-        raise StructureError(
-            f"In these rows a new level of {sorted(averaged)} meets several levels of an effect "
-            "that is kept, though the model is nested. Give each of those its own new levels, "
-            "for instance with a different code in each row, or name it in `population` too."
-        ) from error
-
-
-def _explained(error: StructureError, site: str) -> str:
-    """Return an error's message, with the remedy for a prediction in place of that for a fit."""
-    if isinstance(error, Coupled) and error.site == NAME:
-        return (
-            f"An element of {site!r} depends on the effects of several subjects, so it has no mean "
-            "by subject. For a mean over subjects, such as a poststratified one, predict the site "
-            "that has a value for each row, and give `weights` or `by`. For anything else, take "
-            "its draws from remarg.nuts."
-        )
-    if isinstance(error, Gap):
-        return f"Site {error.site!r}, {error.where}, is computed from data that hold a NaN. {_FILL}"
-    return str(error)
 
 
 class Estimand:
@@ -230,16 +165,16 @@ class Estimand:
         if self.averaged.issuperset(fitted.effects) and averaged:
             given, self.averaged = None, frozenset()
         scenario = Scenario(fitted, site, new, given, self.times, averaged=self.averaged)
-        _require_one_step(scenario)
+        binding.require_one_step(scenario)
         try:
             if given is not None and given is not fitted.working_call:
                 scenario = replace(scenario, shared=shared_effects(fitted, given))
-            self._use(_checked_and_bound(scenario))
+            self._use(binding.checked_and_bound(scenario))
         except StructureError as error:
             advice = arguments.left_behind(scenario.base, new)
-            raise StructureError(f"{_explained(error, site)} {advice}".strip()) from error
+            raise StructureError(f"{binding.explained(error, site)} {advice}".strip()) from error
         if self._part.is_crossed and self.averaged and not fitted.is_crossed:
-            _require_gaussian(self._part, self.averaged)
+            binding.require_gaussian(self._part, self.averaged)
         self.classes, self.shared = scenario.classes, scenario.shared
         self.shape = self._part.sites[NAME].shape
         self.row_shape = self.shape[:-1] if self.classes or times is not None else self.shape
@@ -339,7 +274,7 @@ class Estimand:
             return self._with_gaps(found[NAME])
         values, many = self._kept(draws, count, seed, bar, _MOST_REPEATS)
         inner = copy(self)  # in which the other effects are parameters
-        inner._use(_bound(replace(scenario, given=None)))
+        inner._use(binding.bound(replace(scenario, given=None)))
         values = dict(values)
         for name in set(scenario.fitted.effects) - self.averaged:
             shape = (many, *inner._part.sites[name].shape)
@@ -378,16 +313,11 @@ class Estimand:
         names = values.keys() & {*fitted.named(*FITTED), *self._part.effects}
         names -= set(scenario.outcomes)
 
-        def once(pair: tuple[Params, np.ndarray]) -> jax.Array:
-            key = jax.random.wrap_key_data(jax.numpy.asarray(pair[1]), impl="threefry2x32")
-            model = handlers.seed(handlers.substitute(call.__call__, dict(pair[0])), key)
-            with ONE_AT_A_TIME, handlers.block():
-                return handlers.trace(model).get_trace()[NAME]["value"]
+        def once(pair: tuple[Values, jax.Array]) -> jax.Array:
+            return run_forward(call.__call__, *pair)[NAME]["value"]
 
         repeats = _repeats(many * prod(self.shape) * _RUN_WORK, _MOST_RUNS * count // many)
-        keys = np.random.default_rng([seed, 1]).integers(
-            2**32, size=(repeats, many, 2), dtype=np.uint32
-        )
+        keys = seed_bits(np.random.default_rng([seed, 1]), repeats, many)
         held = {name: values[name] for name in names}
         found = _mapped(once, [(held, block) for block in keys], bar, many)
         return self._with_gaps(np.asarray(found))
@@ -436,4 +366,4 @@ class Estimand:
     def _require_numbers(self, values: np.ndarray) -> None:
         if (bad := np.isnan(values)).any():
             where = position(int(bad.argmax()), bad.shape)
-            raise StructureError(f"Site {self.site!r} is NaN at {where}. {_FILL}")
+            raise StructureError(f"Site {self.site!r} is NaN at {where}. {binding.FILL}")

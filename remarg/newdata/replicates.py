@@ -130,8 +130,8 @@ def require_simulable(part: BoundModel) -> None:
             f"Site {unfit[0]!r} is a factor or may be censored, so the model does not say how to "
             "draw it. Use profile intervals, or censor the times from remarg.simulate and refit."
         )
-    for name in traced.select(Aspect.WEIGHT, traced.named(Kind.OBSERVED)):
-        if not np.all(traced.known(Aspect.WEIGHT, name) == 1):
+    for name in traced.named(Kind.OBSERVED):
+        if traced.is_scaled(name):
             raise StructureError(
                 f"Site {name!r} is under a `scale`, and one draw cannot stand for a weighted row. "
                 "Bind the data with one row per observation, or use profile intervals."

@@ -75,14 +75,14 @@ def _require_whole_law(part: BoundModel, name: str) -> None:
     traced, rows, observed = part.traced, part.rows, part.named(Kind.OBSERVED)
     of_subjects = {site for i, site in rows.sites.items() if (rows.owners[i] >= 0).any()}
     of_subjects |= {unplaced.site for unplaced in rows.unplaced}
-    for factor in filter(of_subjects.__contains__, part.named(Kind.FACTOR)):
+    if factors := [factor for factor in part.named(Kind.FACTOR) if factor in of_subjects]:
         raise StructureError(
-            f"The factor {factor!r} may censor or truncate site {name!r}, whose residuals would "
-            "then not be uniform. Write it as a distribution, such as remarg.EventTime or a "
+            f"The factor {factors[0]!r} may censor or truncate site {name!r}, whose residuals "
+            "would then not be uniform. Write it as a distribution, such as remarg.EventTime or a "
             "censored or truncated one."
         )
-    for scaled in traced.select(Aspect.WEIGHT, observed):
-        if not np.all(traced.known(Aspect.WEIGHT, scaled) == 1):
+    for scaled in observed:
+        if traced.is_scaled(scaled):
             raise StructureError(
                 f"Site {scaled!r} is under a `scale`, and one residual cannot stand for a weighted "
                 "row. Bind the data with one row per observation, or use `counts` or `weights`."

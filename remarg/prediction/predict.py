@@ -19,7 +19,7 @@ from remarg.likelihood.likelihood import Likelihood
 from remarg.newdata.arguments import Changes, changed
 from remarg.newdata.estimand import Estimand
 from remarg.prediction.pooling import By, Pooling, Weights
-from remarg.prediction.sources import Function, Params, Source, Summary, position
+from remarg.prediction.sources import Function, Params, Source, Summary, axis_name, position
 
 # Each kind of interval, and what the table's note says of it.
 _INTERVALS = {"mean": "", "subject": " for a subject's own mean", "outcome": " for a new outcome"}
@@ -29,9 +29,9 @@ def _axes(fitted: BoundModel, estimand: Estimand, labelled: bool) -> list[pd.Ind
     """Return each axis's labels. Rows have the fitted ones if `labelled`, or else numbers."""
     site, shape = fitted.sites[estimand.site], estimand.shape or (1,)
     axes = [np.arange(size) for size in shape]
-    names = ["row", *(f"axis {axis}" for axis in range(1, len(shape)))]
+    names = [axis_name(axis) for axis in range(len(shape))]
     for axis, dim in enumerate(fitted.naming.dims[site.name][: len(shape)]):
-        names[axis] = dim or names[axis]
+        names[axis] = axis_name(axis, dim)
         # Other subjects or rows may be as many as the fitted ones by chance.
         if site.shape[axis] == shape[axis] and (labelled or (axis and dim != fitted.subjects.dim)):
             axes[axis] = fitted.naming.labels(site.name, axis)

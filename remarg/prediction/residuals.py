@@ -14,7 +14,7 @@ from remarg.likelihood.bound import BoundModel
 from remarg.likelihood.effect_sampler import one
 from remarg.likelihood.likelihood import Likelihood
 from remarg.newdata.residual_rows import ResidualRows, observed_site, residual_rows
-from remarg.prediction.sources import Source, require_whole
+from remarg.prediction.sources import Source, axis_name, require_whole
 
 # Joined to the seed. Data that were simulated from the same seed, by numpy or by `simulate`, would
 # otherwise share their random numbers with their own residuals.
@@ -46,7 +46,7 @@ def _labelled(part: BoundModel, name: str, rows: ResidualRows) -> pd.Series:
     places = np.unravel_index(rows.source, shape or (1,))
     labels = [naming.labels(name, axis)[at] if shape else at for axis, at in enumerate(places)]
     dims = enumerate(naming.dims[name] or [None])
-    names = [dim or (f"axis {axis}" if axis else "row") for axis, dim in dims]
+    names = [axis_name(axis, dim) for axis, dim in dims]
     if part.subjects.counts is not None:
         labels, names = [*labels, rows.copy], [*names, "copy"]
     if len(names) == 1:

@@ -18,7 +18,7 @@ from remarg.backend.progress import progress
 from remarg.errors import StructureError
 from remarg.fitting.estimates import jacobian
 from remarg.fitting.maximum import require_likelihood
-from remarg.fitting.result import Fit, quantile, require_fit, t_quantile
+from remarg.fitting.result import Fit, df_along_root, quantile, require_fit, t_quantile
 from remarg.frontend.sites import FITTED
 from remarg.likelihood.bound import TINY, BoundModel
 from remarg.likelihood.effect_sampler import extremes, one
@@ -76,6 +76,11 @@ def position(argument: str, wanted: object, labels: Iterable[object]) -> int:
         more = f" and {rest:,} more" if rest else ""
         raise StructureError(f"`{argument}` must be one of {listed}{more}, not {wanted!r}.")
     return names.index(str(wanted))
+
+
+def axis_name(axis: int, dim: str | None = None) -> str:
+    """Return the name of a site's axis in a table: its dimension's, if it has one."""
+    return dim or (f"axis {axis}" if axis else "row")
 
 
 def joined_chains(chains: Params) -> dict[str, np.ndarray]:
@@ -177,8 +182,7 @@ class Source:
         errors = np.linalg.norm(slopes, axis=1)
         directions = np.nan_to_num(slopes / np.maximum(errors, TINY)[:, None]).round(_DECIMALS)
         directions, which = np.unique(directions, axis=0, return_inverse=True)
-        df = self.fit.degrees_of_freedom(directions @ np.linalg.pinv(basis))
-        deviates = t_quantile(level, df)
+        deviates = t_quantile(level, df_along_root(self.fit, directions))
         if 2 * len(directions) > count:
             drawn = Summary.of(self.evaluate(prepare, count, seed, bar), level)
             wider = (deviates / deviate - 1)[which].reshape(value.shape)
