@@ -153,11 +153,8 @@ figure.savefig(FIGURES / "6_predictive_check.png")
 # `marginal`. Compare models within one kind, never across them.
 
 # %%
-# arviz 1 rounds its table unless told not to, and has shorter names for two columns.
-unrounded = {} if az.__version__.startswith("0.") else {"round_to": "none"}
 for unit, variable in (("player", "marginal"), ("shot", "y")):
-    table = az.compare(models, var_name=variable, **unrounded)
-    table = table.rename(columns={"elpd_loo": "elpd", "p_loo": "p"})
+    table = az.compare(models, var_name=variable, round_to="none")
     print(f"\nLeave one {unit} out")
     print(table[["elpd", "p", "elpd_diff", "dse"]].to_string(float_format="{:.1f}".format))
 

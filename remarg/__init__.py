@@ -4,8 +4,6 @@ Importing remarg turns on JAX's float64, because float32 gives wrong likelihoods
 """
 
 import jax
-import numpyro
-from numpyro.distributions import distribution
 
 from remarg.distributions.discrete import Discrete
 from remarg.distributions.event_time import EventTime
@@ -31,11 +29,6 @@ from remarg.report.residual_plots import plot_residuals
 from remarg.report.subject_plots import plot_curves, plot_effects, plot_shrinkage
 
 jax.config.update("jax_enable_x64", True)
-
-# arviz 1 imports numpyro lazily. If `numpyro.distributions` is imported next, Python builds it
-# twice, and keeps the copy that lacks this submodule, without which `numpyro.factor` fails.
-numpyro.distributions.distribution = distribution
-del distribution
 
 __all__ = [
     "AccuracyError",

@@ -9,7 +9,7 @@ import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,8 +24,8 @@ from remarg.ir.pytree import record, static
 from remarg.ir.types import AnyArray, ArrayType, Scalar
 
 # Variables, and values for them, under keys of the caller's choice.
-Vars: TypeAlias = Mapping[Any, Var]
-Inputs: TypeAlias = Mapping[Any, Scalar]
+type Vars = Mapping[Any, Var]
+type Inputs = Mapping[Any, Scalar]
 
 # These are compiled into the code. Any other number may be a statistic of the data, and so is
 # passed in at run time.

@@ -12,11 +12,11 @@ from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
 from functools import lru_cache, wraps
 from math import prod
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun
+from jax.extend.core import Jaxpr, JaxprEqn, jaxpr_as_fun
 from jax.sharding import get_abstract_mesh, use_abstract_mesh
 
 from remarg.backend import processes
@@ -26,7 +26,6 @@ from remarg.ir.jaxprs import type_of
 from remarg.ir.pytree import is_traced
 from remarg.ir.types import AnyArray, ArrayType, Params
 
-T = TypeVar("T")
 _KERNEL = "remarg_kernel"
 _RETYPING = ("broadcast_in_dim", "convert_element_type")  # these do nothing if the type is kept
 _SMALL = 5000  # elements; numpy runs a kernel's steps on fewer about as fast as XLA would
@@ -35,7 +34,7 @@ _ON_ONE_CORE = {"xla_cpu_parallel_codegen_split_count": 1}  # the others are tra
 _PROGRAMS, _KERNELS = 256, 1024  # how many traced programs and compiled kernels are kept for reuse
 _DEVICE: ContextVar[Any] = ContextVar("the device of the program being traced", default=None)
 # A function, the slots of its arguments, and the slot or slots of its results.
-_Call: TypeAlias = tuple[Callable[..., Any], Sequence[int], int | Sequence[int]]
+type _Call = tuple[Callable[..., Any], Sequence[int], int | Sequence[int]]
 
 
 def require_float64() -> None:
@@ -46,7 +45,7 @@ def require_float64() -> None:
         )
 
 
-def kernel(function: Callable[..., T]) -> Callable[..., T]:
+def kernel[T](function: Callable[..., T]) -> Callable[..., T]:
     """Mark a function as heavy: worth compiling even where its caller is not."""
 
     def marked(*args: object) -> T:
@@ -56,7 +55,7 @@ def kernel(function: Callable[..., T]) -> Callable[..., T]:
     return jax.jit(marked)
 
 
-def early_kernel(function: Callable[..., T]) -> Callable[..., T]:
+def early_kernel[T](function: Callable[..., T]) -> Callable[..., T]:
     """Mark a kernel that is not differentiated, so that it can compile while the rest is traced."""
 
     def run(*args: object) -> T:
@@ -99,7 +98,7 @@ class _Kernel:
     text: str
 
     @classmethod
-    def of(cls, eqn: JaxprEqn, used: Sequence[int], device: Any) -> "_Kernel":
+    def of(cls, eqn: JaxprEqn, used: Sequence[int], device: Any) -> _Kernel:
         text = jaxprs.describe([eqn.primitive.name, eqn.params, [str(v.aval) for v in eqn.invars]])
         return cls(eqn, tuple(used), device, text)
 
@@ -123,7 +122,7 @@ class _Program:
     The first slots hold the inputs. A slot that has a value before any call is a constant.
     """
 
-    def __init__(self, closed: ClosedJaxpr, device: Any) -> None:
+    def __init__(self, closed: Jaxpr, device: Any) -> None:
         self._device = device
         self._slots: list[Any] = []
         self._calls: list[_Call] = []
@@ -131,7 +130,7 @@ class _Program:
         # The slots of each scalar, step and copy to numpy so far, so that none is made twice.
         self._seen: dict[Hashable, list[int]] = {}
         self._on_device: set[int] = set()  # these may hold JAX arrays, which kernels need not copy
-        self._outputs = self._add(closed, self._device_slots(len(jaxprs.opened(closed).invars)))
+        self._outputs = self._add(closed, self._device_slots(len(closed.invars)))
         self._free_early()
 
     def __call__(self, *values: AnyArray) -> list[AnyArray]:
@@ -169,7 +168,7 @@ class _Program:
             self._calls.append((np.asarray, [slot], self._seen[slot][0]))
         return self._seen.get(slot, [slot])[0]
 
-    def _add(self, body: ClosedJaxpr, slots: list[int], used: list[int] | None = None) -> list[int]:
+    def _add(self, body: Jaxpr, slots: list[int], used: list[int] | None = None) -> list[int]:
         return jaxprs.interpret(body, slots, self._constant, self._equation, used)
 
     def _equation(self, eqn: JaxprEqn, inputs: list[int], used: list[int]) -> list[int]:

@@ -7,17 +7,16 @@ and returns the function's results with that axis too.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from remarg.ir import elementary, host, jaxprs, primitives
 from remarg.ir.types import AnyArray
 
-T = TypeVar("T")
 _VECTORISED = {"exp": elementary.exp, "logistic": elementary.logistic}
 
 
@@ -64,7 +63,7 @@ def _step(eqn: JaxprEqn, inputs: list[_Value], lanes: int) -> list[jax.Array]:
     return jaxprs.bind(eqn.primitive, params, arrays)
 
 
-def _run(closed: ClosedJaxpr, inputs: list[_Value], lanes: int) -> list[_Value]:
+def _run(closed: Jaxpr, inputs: list[_Value], lanes: int) -> list[_Value]:
     def equation(eqn: JaxprEqn, values: list[_Value], used: list[int]) -> list[_Value]:
         if not any(value.has_lanes for value in values):
             arrays = jaxprs.bind(eqn.primitive, eqn.params, [value.array for value in values])
@@ -78,7 +77,7 @@ def _run(closed: ClosedJaxpr, inputs: list[_Value], lanes: int) -> list[_Value]:
     return jaxprs.interpret(closed, inputs, lambda array, _: _Value(array, False), equation)
 
 
-def side_by_side(function: Callable[..., T], *arrays: AnyArray) -> T:
+def side_by_side[T](function: Callable[..., T], *arrays: AnyArray) -> T:
     """Map a function over the last axis. Custom derivatives are lost, so differentiate first."""
     lanes = arrays[0].shape[-1]
     if lanes == 1:

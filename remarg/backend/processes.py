@@ -13,13 +13,10 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
-from typing import TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-
-T = TypeVar("T")
 
 COMPILER_OPTIONS = {"xla_cpu_prefer_vector_width": 512}  # a fifth faster where the CPU has it
 
@@ -29,12 +26,12 @@ def _pool(purpose: str) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix=f"remarg {purpose}")
 
 
-def in_background(function: Callable[..., T], *args: object) -> Future[T]:
+def in_background[T](function: Callable[..., T], *args: object) -> Future[T]:
     """Start a compilation. The function must not wait for another job of this pool."""
     return _pool("compiling").submit(function, *args)
 
 
-def in_threads(function: Callable[..., T], items: Iterable[object]) -> list[T]:
+def in_threads[T](function: Callable[..., T], items: Iterable[object]) -> list[T]:
     """Map a function that spends its time in compiled code, which releases the GIL."""
     items = list(items)
     # A worker that waited for its own pool could wait for ever.
@@ -60,7 +57,7 @@ def add_up(values: np.ndarray) -> np.ndarray:
     return np.asarray(multihost_utils.process_allgather(values)).sum(axis=0)
 
 
-def exchange(value: T) -> list[T]:
+def exchange[T](value: T) -> list[T]:
     """Return every process's value, in the order of the processes."""
     data = np.frombuffer(pickle.dumps(value), np.uint8)
     sizes = multihost_utils.process_allgather(np.array(len(data)))

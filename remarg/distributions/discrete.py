@@ -181,7 +181,7 @@ class Discrete(Distribution):
         shape = (1,) * (len(self.batch_shape) + 1 - values.ndim) + values.shape
         return jnp.moveaxis(values.reshape(shape), -1, 0)
 
-    def expand(self, batch_shape: Sequence[int]) -> "Discrete":
+    def expand(self, batch_shape: Sequence[int]) -> Discrete:
         """Return the same distribution with a larger batch shape.
 
         Parameters

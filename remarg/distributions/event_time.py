@@ -192,7 +192,7 @@ class EventTime(Distribution):
         return -jnp.expm1(self.log_survival(value))
 
     def cumulative_incidence(
-        self, start: ArrayLike, stop: ArrayLike, rivals: Sequence["EventTime"]
+        self, start: ArrayLike, stop: ArrayLike, rivals: Sequence[EventTime]
     ) -> jax.Array:
         r"""Return the probability that this event is the first to come, and comes by ``stop``.
 
@@ -298,7 +298,7 @@ class EventTime(Distribution):
         """
         return self._time_of(jax.random.exponential(key, self.shape(sample_shape)))
 
-    def expand(self, batch_shape: Sequence[int]) -> "EventTime":
+    def expand(self, batch_shape: Sequence[int]) -> EventTime:
         """Return the same distribution with a larger batch shape.
 
         Parameters

@@ -40,7 +40,7 @@ class TimeRule:
     panels: int = 1
     depth: float = 110.0
 
-    def refined(self) -> "TimeRule":
+    def refined(self) -> TimeRule:
         """Return a rule with many more nodes, which also reaches much closer to zero."""
         return TimeRule(self.nodes, _MORE_PANELS * self.panels, _MORE_DEPTH * self.depth)
 

@@ -10,7 +10,6 @@ whitened design, as `likelihood.covariance` defines it, and is given by its matr
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import TypeVar
 
 import numpy as np
 
@@ -21,8 +20,6 @@ from remarg.fitting.convergence import approach
 from remarg.fitting.search import FAR_STEPS, Search
 from remarg.likelihood.covariance import Covariance, covariances
 from remarg.likelihood.total import Point, Total
-
-T = TypeVar("T")
 
 _FEW = 60  # units; with more, a second maximum in their variance is too low to matter
 _ILL_SCALED = 6.0  # the range of the logs of the whitened variances at which a start is poor
@@ -65,7 +62,7 @@ class Restarts:
         share = len(parts[0].subjects) / max(parts.people, 1)
         self._covariances = list(covariances(parts[0], total.space, start, _FEW * share))
 
-    def _agreed(self, value: T) -> T:
+    def _agreed[T](self, value: T) -> T:
         """Return the first process's value, so that all evaluate the same points."""
         return processes.exchange(value)[0] if self._distributed else value
 

@@ -28,7 +28,7 @@ class Satterthwaite(NamedTuple):
     changes: np.ndarray
 
     @classmethod
-    def of(cls, total: Total, estimates: Estimates, reml: Iterable[str]) -> "Satterthwaite":
+    def of(cls, total: Total, estimates: Estimates, reml: Iterable[str]) -> Satterthwaite:
         """Differentiate at estimates whose root is from `Restricted.decoupled`."""
         fixed, rule = coefficients(total, reml), total.rules[-1]
         own, rest = np.hsplit(estimates.root, [fixed.sum()])

@@ -88,7 +88,7 @@ class Search:
     def at(self, z: np.ndarray, gradient: bool = True) -> Point:
         return self.objective(z, self.rule, self.point, gradient)
 
-    def branch(self, z: np.ndarray, root: np.ndarray | None = None) -> "Search | None":
+    def branch(self, z: np.ndarray, root: np.ndarray | None = None) -> Search | None:
         """Return a new search from `z` on the same rule, if the objective is finite there."""
         point = self.objective(z, self.rule)
         return Search(self.objective, point, self.rule, root) if np.isfinite(point.value) else None

@@ -7,6 +7,7 @@ variations of itself with other arguments or data.
 import difflib
 import inspect
 import threading
+from annotationlib import Format
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -56,27 +57,27 @@ class Call:
         # A function is pickled by its name, under which only the original is found.
         return Call, (self.original or self.model, self.args, self.kwargs)
 
-    def kept(self) -> "Call":
+    def kept(self) -> Call:
         """Return a call on copies of all the data, which later edits cannot reach."""
         return replace(self.mapped(contents.snapshot), original=self.model)
 
-    def mapped(self, change: Callable[[Any], object]) -> "Call":
+    def mapped(self, change: Callable[[Any], object]) -> Call:
         """Apply `change` to each array, column and table that the arguments or the model hold."""
         args, kwargs, model = contents.Copier(change)((self.args, self.kwargs, self.model))
         return replace(self, model=model, args=args, kwargs=kwargs)
 
     def by_name(self) -> dict[str, Any]:
         """Return all the arguments by the names that the model gives them."""
-        names = inspect.signature(self.model).parameters
+        names = parameters_of(self.model)
         return {**dict(zip(names, self.args, strict=False)), **self.kwargs}
 
-    def changed(self, changes: Mapping[str, Any] | None) -> "Call":
+    def changed(self, changes: Mapping[str, Any] | None) -> Call:
         """Replace some arguments by name. A number stands for a whole column of it."""
         if changes is None:
             return self
         if not isinstance(changes, Mapping):
             raise StructureError("Give the model's new arguments as a dict, by name.")
-        parameters, olds = inspect.signature(self.model).parameters, self.by_name()
+        parameters, olds = parameters_of(self.model), self.by_name()
         positional = list(parameters)[: len(self.args)]
         args, kwargs = list(self.args), dict(self.kwargs)
         open_ended = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
@@ -99,9 +100,14 @@ class Call:
                 kwargs[name] = value
         return replace(self, args=tuple(args), kwargs=kwargs)
 
-    def on(self, function: Callable[..., Any]) -> "Call":
+    def on(self, function: Callable[..., Any]) -> Call:
         """Return the call of another function on the same arguments."""
         return replace(self, model=function, original=None)
+
+
+def parameters_of(model: Callable[..., object]) -> Mapping[str, inspect.Parameter]:
+    """Return a model's parameters, without evaluating annotations that only a checker can."""
+    return inspect.signature(model, annotation_format=Format.STRING).parameters
 
 
 def unknown_site(name: str, known: Iterable[str], role: str = "site") -> StructureError:

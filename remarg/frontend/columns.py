@@ -80,7 +80,7 @@ class Column(np.ndarray):
             lambda owner, *a, **k: getattr(owner, name)(*a, **k), (self, *args), kwargs
         )
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: object, **kwargs: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *args: Any, **kwargs: Any) -> Any:
         if any(isinstance(target, Column) for target in kwargs.get("out", ())):
             del kwargs["out"]  # `x -= 1` then rebinds x
         return _apply(ufunc if method == "__call__" else getattr(ufunc, method), args, kwargs)

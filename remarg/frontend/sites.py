@@ -6,7 +6,6 @@ The recorder fills these in while it traces a model, and every later layer reads
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
-from typing import TypeAlias
 
 from jax import Array
 
@@ -75,7 +74,7 @@ class Aspect(StrEnum):
 
 COORDINATES = (Aspect.REAL, Aspect.CODE)
 
-Key: TypeAlias = tuple[Aspect, str]  # one array of the site with this name
+type Key = tuple[Aspect, str]  # one array of the site with this name
 
 
 def marked(array: Array, aspect: Aspect, name: str, varying: bool = False) -> Array:

@@ -7,10 +7,9 @@ alone decide, and for what depends on the effects.
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 import numpy as np
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import Jaxpr
 
 from remarg.backend.function import extract
 from remarg.frontend.call import Call
@@ -19,8 +18,6 @@ from remarg.frontend.sites import COORDINATES, Aspect, Key, Kind, Site, key_of_m
 from remarg.ir.build import Builder
 from remarg.ir.graph import Graph, Shape, Var
 from remarg.proof.units import Term
-
-K = TypeVar("K")
 
 # The coordinates of `Traced.somewhere` lie in 0.3 ± 1/5: ordinary values, and never 0 or 1.
 _CENTRE, _SHRINK = 0.3, 5
@@ -31,7 +28,7 @@ def broadcast_rows(rows: np.ndarray, shape: Shape) -> np.ndarray:
     return np.broadcast_to(np.expand_dims(rows, tuple(range(rows.ndim, len(shape)))), shape)
 
 
-def build(jaxpr: ClosedJaxpr, keys: Iterable[Key], sparse: bool) -> tuple[Graph, dict[Key, Var]]:
+def build(jaxpr: Jaxpr, keys: Iterable[Key], sparse: bool) -> tuple[Graph, dict[Key, Var]]:
     """Return the graph of a recorded model, with the variables of its outputs and its marks."""
     builder = Builder(sparse=sparse)
     outputs = dict(zip(keys, builder.add(jaxpr, [builder.graph.constant(0.0)]), strict=True))
@@ -56,7 +53,7 @@ class Traced:
     sites: Mapping[str, Site]
     graph: Graph
     vars: Mapping[Key, Var]
-    jaxpr: ClosedJaxpr
+    jaxpr: Jaxpr
     keys: tuple[Key, ...]
 
     def named(self, *kinds: Kind) -> list[str]:
@@ -114,7 +111,7 @@ class Traced:
         reached = self.graph.reached([self.vars[Aspect.VALUE, name]])
         return reached.isdisjoint(self.other_densities(name))
 
-    def at_generic_point(
+    def at_generic_point[K](
         self,
         outputs: Mapping[K, Var],
         alike: bool = False,
@@ -142,7 +139,7 @@ class Traced:
         point |= given or {}
         return extract(self.graph, {key: self.vars[key] for key in point}, outputs).on_host(point)
 
-    def sparse(self) -> "Traced":
+    def sparse(self) -> Traced:
         """Return the same model with the known zeros in its products cut out."""
         graph, variables = build(self.jaxpr, self.keys, sparse=True)
         return replace(self, graph=graph, vars=variables)

@@ -12,7 +12,7 @@ from itertools import product
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import Jaxpr
 
 from remarg.backend.hybrid_jit import require_float64
 from remarg.errors import RemargError, StructureError
@@ -44,7 +44,7 @@ def _forms(call: Call) -> list[Call]:
     return [replace(call, eager=eager, wrap=wrap) for eager, wrap in forms]
 
 
-def _run(given: Call, choices: Choices) -> tuple[Call, ClosedJaxpr, Recorder]:
+def _run(given: Call, choices: Choices) -> tuple[Call, Jaxpr, Recorder]:
     """Trace the first form of a call that runs, or say why none does."""
     errors = []
     for call in _forms(given):

@@ -5,7 +5,7 @@ nodes but the integrand. `width` chooses the nodes in a block, and `over_blocks`
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,6 @@ from jax import Array, lax
 from remarg.backend.hybrid_jit import kernel
 from remarg.integrate.integrator import Task
 from remarg.integrate.passes import LANES, is_tiny, lanes
-
-T = TypeVar("T")
 
 # In coordinates of all units at all nodes of a block: so few that idle nodes cost nothing, so many
 # that numpy is slower than compiling, and as many as memory should hold.
@@ -66,13 +64,15 @@ def blank(task: Task, grid: Grid) -> Block:
     return Block(jnp.zeros(points.shape, points.dtype), jnp.zeros((size, task.integrator.size)))
 
 
-def bookkeeping(task: Task, grid: Grid, function: Callable[..., T]) -> Callable[..., T]:
+def bookkeeping[T](task: Task, grid: Grid, function: Callable[..., T]) -> Callable[..., T]:
     """Mark a function of a whole block for compiling, where blocks are large or many."""
     cells = width(task, grid.count) * task.integrator.dim * task.integrator.size
     return kernel(function) if cells > _COMPILED_CELLS or task.integrator.dim > 2 else function
 
 
-def over_blocks(total: int | Array, size: int, step: Callable[[Array, Array, T], T], state: T) -> T:
+def over_blocks[T](
+    total: int | Array, size: int, step: Callable[[Array, Array, T], T], state: T
+) -> T:
     """Apply `step(numbers, count, state)` to each block. A short one repeats its last number."""
 
     def each(j: int | Array, state: T) -> T:

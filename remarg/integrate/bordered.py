@@ -57,7 +57,7 @@ class Design:
     tile_subject: np.ndarray
 
     @classmethod
-    def of(cls, dims: Sequence[int], subject: Sequence[np.ndarray], subjects: int) -> "Design":
+    def of(cls, dims: Sequence[int], subject: Sequence[np.ndarray], subjects: int) -> Design:
         main = int(np.argmax([dim * len(s) for dim, s in zip(dims, subject, strict=True)]))
         filled, place = np.zeros(subjects, int), []
         for f, (dim, owner) in enumerate(zip(dims, subject, strict=True)):

@@ -7,7 +7,7 @@ derivative needs one more pass over the nodes, and none of the search that place
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +19,6 @@ from remarg.backend import unrolled
 from remarg.integrate import blocks, passes
 from remarg.integrate.blocks import Block, Grid
 from remarg.integrate.integrator import Task
-
-T = TypeVar("T")
 
 NEGLIGIBLE = 1e-14  # a node with less of its unit's weight may be left out of a gradient
 _INSENSITIVE = 1e-9  # the change in a log sum when its nodes move by one sd
@@ -54,7 +52,7 @@ def _live(tree: object, wanted: list[tuple | None]) -> Leaves:
     return {i: leaf for i, leaf in real.items() if wanted[i] is not None}
 
 
-def _with(tree: T, live: Leaves, keep: bool = True) -> T:
+def _with[T](tree: T, live: Leaves, keep: bool = True) -> T:
     """Put some leaves in a tree, and keep the others or leave None."""
     leaves, form = jax.tree.flatten(tree)
     return jax.tree.unflatten(

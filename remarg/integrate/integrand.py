@@ -59,7 +59,7 @@ class Placed:
     function: Any
     slots: tuple[Slot, ...]
 
-    def given(self, params: Values) -> "Placed":
+    def given(self, params: Values) -> Placed:
         """Do all the work that does not depend on the points."""
         return replace(self, function=self.function.given(params))
 
@@ -109,7 +109,7 @@ class Integrand:
     contributions: tuple[Contribution, ...]
     absent: tuple[AbsentCoordinates, ...]
 
-    def given(self, params: Values) -> "Integrand":
+    def given(self, params: Values) -> Integrand:
         return replace(self, placed=self.placed.given(params))
 
     @property
@@ -150,7 +150,7 @@ class Readout:
     placed: Placed
     units: tuple[dict[int, np.ndarray], ...]
 
-    def given(self, params: Values) -> "Readout":
+    def given(self, params: Values) -> Readout:
         return replace(self, placed=self.placed.given(params))
 
     def __call__(self, points: Points) -> dict[Any, Array]:

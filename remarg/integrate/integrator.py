@@ -7,7 +7,7 @@ shape (coordinate, unit).
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -19,12 +19,10 @@ from remarg.integrate.rule import Rule, Settings, Use
 from remarg.ir.pytree import record, static
 from remarg.ir.types import Scalar, Values
 
-T = TypeVar("T")
-
 # A bool if it is fixed in the compiled code, and an array if it is an argument of it.
-Flag: TypeAlias = bool | Array
+type Flag = bool | Array
 # A point of one integrator: an array, or one for each factor if it takes several together.
-Coordinates: TypeAlias = Any
+type Coordinates = Any
 
 DEFAULT_TOL = 1e-6  # on each subject's log likelihood
 # Ordinary data have some slow units too, and for those a second pass would cost more than it saves.
@@ -49,13 +47,13 @@ class Integrable(Protocol):
     """A log density over a chain of integrators."""
 
     @property
-    def integrators(self) -> tuple["Integrator", ...]: ...
+    def integrators(self) -> tuple[Integrator, ...]: ...
 
     @property
     def longest_vector(self) -> float:
         """The size of its largest array, or inf if it gains nothing from several points at once."""
 
-    def given(self, params: Values) -> "Integrable":
+    def given(self, params: Values) -> Integrable:
         """Do all the work that depends on the parameters and not on the points."""
 
     def log_density(self, points: tuple[Coordinates, ...]) -> Array:
@@ -128,7 +126,7 @@ class Integrator:
         """Return a cold start, or None if it takes none. A warm one is `Integral.centre`."""
         return None
 
-    def nodes(self, task: "Task") -> Any:
+    def nodes(self, task: Task) -> Any:
         """Return the grid that `integrate` sums over, if it is one that a plot can show."""
         return None
 
@@ -136,11 +134,11 @@ class Integrator:
         """Give every unit a point that they may share."""
         return jnp.broadcast_to(x, (self.dim, self.size))
 
-    def integrate(self, task: "Task") -> Integral:
+    def integrate(self, task: Task) -> Integral:
         """Integrate, with a value that has a first derivative."""
         raise NotImplementedError
 
-    def average(self, task: "Task", quantities: Any) -> tuple[Integral, Any]:
+    def average(self, task: Task, quantities: Any) -> tuple[Integral, Any]:
         """Return the log integral, and the means of the quantities under the integrand."""
         raise NotImplementedError
 
@@ -148,11 +146,11 @@ class Integrator:
         """Return the random numbers for some draws, which are on the first axis."""
         raise NotImplementedError
 
-    def draw(self, task: "Task", noise: Any) -> tuple[Array, Coordinates]:
+    def draw(self, task: Task, noise: Any) -> tuple[Array, Coordinates]:
         """Return the log integral, and one point drawn from the normalised integrand."""
         raise NotImplementedError
 
-    def mode(self, task: "Task", peaked: Integrable) -> Coordinates:
+    def mode(self, task: Task, peaked: Integrable) -> Coordinates:
         """Return the likeliest state, or else the point where `peaked` is highest.
 
         That is the integrand with each effect's density on the scale where its mode is defined.
@@ -214,11 +212,11 @@ class Task:
         """Return the hard units if they are few enough to be left out, and otherwise none."""
         return hard & (jnp.sum(hard) <= self.spare) if self.spare else jnp.array(False)
 
-    def heavy(self, function: Callable[..., T]) -> Callable[..., T]:
+    def heavy[T](self, function: Callable[..., T]) -> Callable[..., T]:
         """Mark a function of the integrand for compiling, unless it holds whole integrals."""
         return kernel(function) if self.innermost else function
 
-    def below(self, x: Coordinates) -> "Task":
+    def below(self, x: Coordinates) -> Task:
         return replace(self, points=(*self.points, x), start=None, spare=0)
 
     def lift(self, values: Array) -> Array:

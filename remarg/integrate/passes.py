@@ -6,7 +6,7 @@ nodes, and `add_up` sums any function of them, such as a gradient.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,6 @@ from remarg.backend.hybrid_jit import early_kernel
 from remarg.backend.lanes import side_by_side
 from remarg.integrate.integrator import Task
 from remarg.ir.types import AnyArray
-
-T = TypeVar("T")
 
 LANES = 8  # the float64s in the widest vector
 _CACHED = 2**18  # elements of one array, in all lanes
@@ -42,7 +40,7 @@ def _ungrouped(groups: Array) -> Array:
     return jnp.moveaxis(groups, -1, 1).reshape(-1, *groups.shape[1:-1])
 
 
-def _pass(
+def _pass[T](
     task: Task, function: Callable[..., Any], arrays: Sequence[Array], count: Array, total: T
 ) -> tuple[T, Any]:
     """Apply a function, which gives an addend and a result, to the first `count` rows of arrays.
@@ -77,7 +75,7 @@ def _pass(
     return early_kernel(whole if is_tiny(task) else in_groups)(total)
 
 
-def add_up(
+def add_up[T](
     task: Task, function: Callable[..., T], arrays: Sequence[Array], count: Array, total: T
 ) -> T:
     """Add to a total the function of each row of some arrays. It must be 0 from row `count` on."""

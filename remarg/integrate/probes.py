@@ -5,7 +5,7 @@ the distance, in sds, at which the mass that is left no longer matters. A *bump*
 the slope rises and then falls again, which a concave function's never does: it may hide a mode.
 """
 
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,6 @@ from jax import Array, lax
 from remarg.backend import unrolled
 from remarg.integrate import blocks, passes
 from remarg.integrate.integrator import Flag, Task, pick
-
-T = TypeVar("T")
 
 _RATIO = 1.5  # between the distances of successive probes
 _VALLEY = 100.0  # a thorough search goes on until the log integrand is down by this much ...
@@ -67,7 +65,7 @@ class _Probes(NamedTuple):
     made: Array
 
 
-def where_by_unit(flag: Array, yes: T, no: T) -> T:
+def where_by_unit[T](flag: Array, yes: T, no: T) -> T:
     return jax.tree.map(lambda a, b: jnp.where(flag, a, b), yes, no)
 
 

@@ -92,7 +92,7 @@ class Quadrature(Continuous):
         stretch = unit * (_LONG_TAIL_STRETCH + (_GAUSSIAN_STRETCH - _LONG_TAIL_STRETCH) * likeness)
         z = reach * (1 if self.dim == 1 else _OFF_AXIS) / stretch
         arcsinh = jnp.log(z + jnp.sqrt(1 + z * z))
-        return np.array([-1, 1])[:, None, None] * arcsinh, stretch
+        return arcsinh * np.array([-1, 1])[:, None, None], stretch
 
     def adapt(self, task: Task) -> Summed:
         settings, depth = task.settings, self.depth(task)

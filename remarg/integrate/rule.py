@@ -7,14 +7,12 @@ and picks the `cheapest` that passes its own test.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import jax
 import numpy as np
 
 from remarg.ir.pytree import record
-
-T = TypeVar("T")
 
 REFINEMENTS = 5  # how many ever finer rules a mean may take to settle
 _LEAST_TOL = 1e-13  # what float64 can resolve
@@ -52,7 +50,7 @@ class Rule:
         """Whether every integrator checks its own error."""
         return all(settings is None or settings.verify for settings in self.settings)
 
-    def dynamic(self) -> "Rule":
+    def dynamic(self) -> Rule:
         """Return the rule as run-time values, so that one compiled program serves all rules."""
         return _DynamicRule(*jax.tree.map(np.asarray, (self.tol, self.settings)))
 
@@ -96,6 +94,6 @@ def refinements(integrators: Sequence[Configurable], tol: float) -> list[Rule]:
     ]
 
 
-def cheapest(rules: Sequence[T], is_good_enough: Callable[[T], bool]) -> T:
+def cheapest[T](rules: Sequence[T], is_good_enough: Callable[[T], bool]) -> T:
     """Return the first of some rules that passes a test. The last is taken without one."""
     return next(filter(is_good_enough, rules[:-1]), rules[-1])

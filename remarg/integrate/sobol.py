@@ -108,7 +108,7 @@ class SobolPoints:
     def standard_error(self, statistics: Array) -> Array:
         return jnp.std(statistics[:_REPLICATES], axis=0, ddof=1) * np.sqrt(_REPLICATES)
 
-    def refitted(self, statistics: Array) -> "SobolPoints":
+    def refitted(self, statistics: Array) -> SobolPoints:
         """Move towards the integrand's mean and spread, as far as a sweep can be trusted.
 
         A skewed integrand is much wider than its curvature at the mode suggests.

@@ -44,7 +44,7 @@ class _StandardNormal:
         ),
     )
 
-    def given(self, params: Values) -> "_StandardNormal":
+    def given(self, params: Values) -> _StandardNormal:
         return self
 
     def log_density(self, points: tuple[Array, ...]) -> Array:

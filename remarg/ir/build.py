@@ -10,7 +10,7 @@ from functools import partial
 import jax
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn
 from jax.typing import ArrayLike
 
 from remarg.ir import jaxprs, primitives
@@ -47,13 +47,10 @@ class Builder:
         types = [jax.ShapeDtypeStruct(*self.graph.type_of(var)) for var in inputs]
         return self.add(jax.make_jaxpr(function)(*types), inputs)[0]
 
-    def add(self, closed: ClosedJaxpr, inputs: Sequence[Var]) -> list[Var]:
+    def add(self, closed: Jaxpr, inputs: Sequence[Var]) -> list[Var]:
         """Add a jaxpr applied to the inputs, and return its outputs."""
-        wrong = jaxprs.wrong_numerators(jaxprs.opened(closed))
 
         def equation(eqn: JaxprEqn, operands: list[Var], used: list[int]) -> list[Var]:
-            if eqn.outvars[0] in wrong:
-                operands[0] = self.graph.constant(np.ones((), self.graph.dtypes[operands[0]]))
             outputs = self._equation(eqn, tuple(operands))
             return [outputs[i] for i in used]
 
@@ -95,8 +92,8 @@ class Builder:
         return graph.emit(op, types)
 
 
-def body_of(closed: ClosedJaxpr) -> tuple[Graph, list[Var], list[Var]]:
+def body_of(closed: Jaxpr) -> tuple[Graph, list[Var], list[Var]]:
     """Return the graph of a loop's or a branch's body, with its inputs and outputs."""
     builder = Builder()
-    inputs = [builder.graph.variable(*jaxprs.type_of(var)) for var in jaxprs.opened(closed).invars]
+    inputs = [builder.graph.variable(*jaxprs.type_of(var)) for var in closed.invars]
     return builder.graph, inputs, builder.add(closed, inputs)

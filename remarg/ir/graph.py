@@ -96,13 +96,13 @@ class Graph:
         self.indicators: dict[Var, Var] = {}
         self._seen: dict[tuple[str, tuple[Var, ...]], tuple[Var, ...]] = {}
 
-    def copy(self) -> "Graph":
+    def copy(self) -> Graph:
         """Return a graph to which steps can be added without changing this one."""
         other = Graph()
         vars(other).update({name: each.copy() for name, each in vars(self).items()})
         return other
 
-    def without_steps(self) -> "Graph":
+    def without_steps(self) -> Graph:
         """Return a graph with the same variables, to which other steps can be appended."""
         other = self.copy()
         other.ops, other._seen = [], {}

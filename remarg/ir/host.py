@@ -92,7 +92,9 @@ def _broadcast(x: NDArray, *, shape: Shape, broadcast_dimensions: Shape, **_: ob
 
 def _slice(x: NDArray, **params: Any) -> NDArray:
     strides = params["strides"] or [1] * x.ndim
-    return x[tuple(map(slice, params["start_indices"], params["limit_indices"], strides))]
+    return x[
+        tuple(map(slice, params["start_indices"], params["limit_indices"], strides, strict=True))
+    ]
 
 
 def _window(shape: Shape, starts: Sequence[NDArray], sizes: Shape) -> tuple[slice, ...]:

@@ -1,4 +1,4 @@
-"""Reading jaxprs, with what differs between JAX versions kept in one place.
+"""Reading jaxprs, so that no other module depends on how JAX lays them out.
 
 A jaxpr is JAX's record of a traced function: a list of equations, each applying one primitive. The
 functions here take a jaxpr or an equation, and run it on values of any kind (`interpret`), find the
@@ -7,27 +7,20 @@ jaxprs nested in it, or return text that identifies what it computes (`describe`
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 from uuid import uuid4
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, Var, jaxprs_in_params
 
 from remarg.ir.types import AnyArray, ArrayType, Params
 
-T = TypeVar("T")
 _CALLS = {"jit", "pjit", "closed_call", "core_call", "remat2", "checkpoint", "eval_jaxpr"}
 _DERIVATIVE_RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"}
 # A custom derivative that is defined in one of these places is always the same for one function.
 _LIBRARIES = ("/jax/_src/", "/jax/experimental/ode.py", "/numpyro/distributions/", "/remarg/ir/")
 _HIGHEST_DERIVATIVE = 3  # the gradient of Laplace's approximation differentiates a Hessian
-_STIRLING = 0.833333333333333e-01  # the first coefficient of the series in JAX's `betaln`
-
-
-def opened(jaxpr: Jaxpr | ClosedJaxpr) -> Jaxpr:
-    """Return a jaxpr without the wrapper in which some JAX versions keep its constants."""
-    return jaxpr if isinstance(jaxpr, Jaxpr) else jaxpr.jaxpr
 
 
 def type_of(var: Var | Literal) -> ArrayType:
@@ -40,13 +33,13 @@ def placeholders(eqn: JaxprEqn) -> list[jax.ShapeDtypeStruct]:
     return [jax.ShapeDtypeStruct(*type_of(var)) for var in eqn.invars]
 
 
-def called(eqn: JaxprEqn) -> ClosedJaxpr | None:
+def called(eqn: JaxprEqn) -> Jaxpr | None:
     """Return the body of an equation that does nothing but call it."""
     body = eqn.params.get("jaxpr", eqn.params.get("call_jaxpr"))
     return body if eqn.primitive.name in _CALLS else None
 
 
-def inlined(eqn: JaxprEqn) -> ClosedJaxpr | None:
+def inlined(eqn: JaxprEqn) -> Jaxpr | None:
     """Return the body that can replace an equation once nothing more is differentiated."""
     return called(eqn) or eqn.params.get("call_jaxpr")
 
@@ -67,8 +60,8 @@ def live(jaxpr: Jaxpr, outputs: Sequence[Var | Literal]) -> list[tuple[JaxprEqn,
     return kept[::-1]
 
 
-def interpret(
-    closed: ClosedJaxpr,
+def interpret[T](
+    jaxpr: Jaxpr,
     inputs: Sequence[T],
     constant: Callable[[AnyArray, ArrayType], T],
     equation: Callable[[JaxprEqn, list[T], list[int]], Sequence[T]],
@@ -79,9 +72,8 @@ def interpret(
     `constant` turns an array that the jaxpr holds into such a value. `equation` takes an equation,
     its inputs and the positions of the results that are used, and returns those results.
     """
-    jaxpr = opened(closed)
     outputs = jaxpr.outvars if wanted is None else [jaxpr.outvars[i] for i in wanted]
-    held = dict(zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True))
+    held = dict(zip(jaxpr.constvars, jaxpr.consts, strict=True))
     values = dict(zip(jaxpr.invars, inputs, strict=True))
 
     def read(var: Var | Literal) -> T:
@@ -97,16 +89,13 @@ def interpret(
     return list(map(read, outputs))
 
 
-def scan_inputs(params: Params, inputs: list[T]) -> tuple[list[T], list[T], list[T]]:
+def scan_inputs[T](params: Params, inputs: list[T]) -> tuple[list[T], list[T], list[T]]:
     """Split a scan's inputs into constants, the first carry, and the arrays that it runs along."""
-    if "num_consts" in params:
-        fixed, carried = params["num_consts"], params["num_carry"]
-    else:
-        fixed, carried, _ = map(len, params["ft_in"].unpack())
+    fixed, carried, _ = map(len, params["ft_in"].unpack())
     return inputs[:fixed], inputs[fixed : fixed + carried], inputs[fixed + carried :]
 
 
-def while_inputs(params: Params, inputs: list[T]) -> tuple[list[T], list[T], list[T]]:
+def while_inputs[T](params: Params, inputs: list[T]) -> tuple[list[T], list[T], list[T]]:
     """Split a loop's inputs into the constants of its test and of its body, and the first carry."""
     middle, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
     return inputs[:middle], inputs[middle:end], inputs[end:]
@@ -114,39 +103,18 @@ def while_inputs(params: Params, inputs: list[T]) -> tuple[list[T], list[T], lis
 
 def _source(params: Params) -> str:
     """Return where a function with a custom derivative is defined."""
-    return (opened(params["call_jaxpr"]).debug_info.func_src_info or "").replace("\\", "/")
+    return (params["call_jaxpr"].debug_info.func_src_info or "").replace("\\", "/")
 
 
 def library_function(params: Params) -> str | None:
     """Return the name of the JAX function behind a custom derivative, if it is JAX's own."""
-    name = opened(params["call_jaxpr"]).debug_info.func_name
+    name = params["call_jaxpr"].debug_info.func_name
     return name if "/jax/_src/" in _source(params) else None
 
 
 def is_one_hot(params: Params) -> bool:
     """Tell whether a call is `jax.nn.one_hot`."""
     return params.get("name") == "_one_hot"
-
-
-def wrong_numerators(jaxpr: Jaxpr) -> set[Var]:
-    """Return the quotients whose numerator should be 1, in the `betaln` of jax 0.10.
-
-    Its series for log Γ(b) - log Γ(a + b) is in x = 1 / (1 + h), with h = a / b (DiDonato and
-    Morris, 1992), but it computes h / (1 + h) twice. That leaves up to 1e-6 in each row of a
-    negative binomial or beta-binomial outcome.
-    """
-    literals = (v.val for eqn in jaxpr.eqns for v in eqn.invars if isinstance(v, Literal))
-    if not any(np.ndim(value) == 0 and value == _STIRLING for value in literals):
-        return set()
-    equations = [eqn for eqn, _ in live(jaxpr, jaxpr.outvars)]
-    sums = {eqn.outvars[0]: eqn.invars for eqn in equations if eqn.primitive.name == "add"}
-    seen, found = set[Var](), set[Var]()
-    for eqn in equations:
-        match eqn.primitive.name, eqn.invars:
-            case "div", [Var() as h, Var() as below] if any(x is h for x in sums.get(below, ())):
-                found.update(eqn.outvars if h in seen else ())
-                seen.add(h)
-    return found
 
 
 def equations_in(params: Params) -> Iterator[JaxprEqn]:
@@ -187,7 +155,7 @@ def describe_rules(eqn: JaxprEqn, order: int = _HIGHEST_DERIVATIVE) -> str:
     return "".join(texts)
 
 
-def _traced_derivative(eqn: JaxprEqn) -> ClosedJaxpr:
+def _traced_derivative(eqn: JaxprEqn) -> Jaxpr:
     """Trace an equation's results and their pull-back to the real inputs that it differentiates."""
 
     def is_real(array: jax.Array) -> bool:
@@ -207,7 +175,7 @@ def _traced_derivative(eqn: JaxprEqn) -> ClosedJaxpr:
 
 def describe(value: object) -> str:
     """Return text that is equal for two equation parameters only if they compute alike."""
-    if isinstance(value, Jaxpr | ClosedJaxpr):
+    if isinstance(value, Jaxpr):
         return _describe_jaxpr(value)
     if isinstance(value, dict):
         return repr([(k, describe(v)) for k, v in value.items() if k not in _DERIVATIVE_RULES])
@@ -223,16 +191,16 @@ def describe(value: object) -> str:
     return repr(value)
 
 
-def _describe_jaxpr(closed: Jaxpr | ClosedJaxpr) -> str:
+def _describe_jaxpr(jaxpr: Jaxpr) -> str:
     """Hash a jaxpr, with its variables numbered in the order of their first appearance."""
-    jaxpr, numbers = opened(closed), dict[Var, int]()
+    numbers = dict[Var, int]()
 
     def name(var: Var | Literal) -> str:
         if isinstance(var, Literal):
             return describe(var.val)
         return f"{numbers.setdefault(var, len(numbers))}:{var.aval}"
 
-    lines = [describe(getattr(closed, "consts", ())), *map(name, [*jaxpr.constvars, *jaxpr.invars])]
+    lines = [describe(jaxpr.consts), *map(name, [*jaxpr.constvars, *jaxpr.invars])]
     for eqn in jaxpr.eqns:
         lines += [eqn.primitive.name, describe(eqn.params), *map(name, eqn.invars + eqn.outvars)]
     return hashlib.sha256("|".join([*lines, *map(name, jaxpr.outvars)]).encode()).hexdigest()

@@ -3,7 +3,7 @@
 `name_of` takes an equation and returns the name by which the proof, the rewrites and the numpy
 interpreter look it up. An equation with a parameter that is not listed here gets a name that none
 of them knows, so each takes its safe default: JAX runs the step, and its results may depend on all
-of its inputs. The table covers jax 0.10 to 0.12.
+of its inputs. The table is that of jax 0.12.
 """
 
 from jax.extend.core import JaxprEqn
@@ -41,7 +41,7 @@ _READ = {
     "reshard": "concrete_mesh dst_sharding reduction_order",
     "rev": "dimensions",
     "round": "rounding_method",
-    "scan": "ft_in ft_out jaxpr length num_carry num_consts reverse",
+    "scan": "ft_in ft_out jaxpr length reverse",
     "scatter": _SCATTER,
     "slice": "limit_indices start_indices strides",
     "sort": "dimension is_stable num_keys",

@@ -6,11 +6,9 @@ can be read and which compiled code it needs.
 
 import dataclasses
 from collections.abc import Hashable
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, dataclass_transform
 
 import jax
-
-T = TypeVar("T")
 
 
 def static(**options: Any) -> Any:
@@ -19,7 +17,7 @@ def static(**options: Any) -> Any:
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
-def record(cls: type[T]) -> type[T]:
+def record[T](cls: type[T]) -> type[T]:
     """Make a class a frozen dataclass and a JAX pytree."""
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
 

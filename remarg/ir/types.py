@@ -1,21 +1,21 @@
 """Names for the types that pass between the folders. Nothing here computes."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 # An array that is numpy's outside a JAX transformation, and may be a tracer inside one.
-AnyArray: TypeAlias = jax.Array | np.ndarray
+type AnyArray = jax.Array | np.ndarray
 # A number that is either fixed in the compiled code or one of its arguments.
-Scalar: TypeAlias = jax.Array | np.ndarray | float
+type Scalar = jax.Array | np.ndarray | float
 # Arrays by site, such as the parameters on their constrained scale.
-Values: TypeAlias = Mapping[str, AnyArray]
+type Values = Mapping[str, AnyArray]
 # The lengths of an array's axes.
-Shape: TypeAlias = tuple[int, ...]
+type Shape = tuple[int, ...]
 # The parameters of a JAX primitive, such as the axes of a sum.
-Params: TypeAlias = dict[str, Any]
+type Params = dict[str, Any]
 
 
 class ArrayType(NamedTuple):

@@ -46,7 +46,7 @@ class Facts:
     unowned: Mapping[str, np.ndarray]
 
     @classmethod
-    def of(cls, part: BoundModel) -> "Facts":
+    def of(cls, part: BoundModel) -> Facts:
         traced, rows, names = part.traced, part.rows, part.visible(*FITTED)
         independent = [name for name in names if not traced.varies(Aspect.PRIOR, name)]
         terms = {i: part.table.terms[i].var for i in rows.owners if rows.unowned(i).any()}

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -38,11 +38,9 @@ class Moment(IntEnum):
     SECOND = 2
 
 
-Origins: TypeAlias = Mapping[int, np.ndarray]  # by term, for those whose second moment is wanted
-Classes: TypeAlias = tuple[
-    tuple[int, int], ...
-]  # terms that are codes, with their numbers of classes
-Means: TypeAlias = dict[tuple[int, Moment], np.ndarray]
+type Origins = Mapping[int, np.ndarray]  # by term, for those whose second moment is wanted
+type Classes = tuple[tuple[int, int], ...]  # terms that are codes, with their numbers of classes
+type Means = dict[tuple[int, Moment], np.ndarray]
 
 
 @record
@@ -109,7 +107,7 @@ class Average:
     peaked: Integrand
 
     @classmethod
-    def of(cls, part: BoundModel, roles: Sequence[Role], terms: Sequence[int]) -> "Average":
+    def of(cls, part: BoundModel, roles: Sequence[Role], terms: Sequence[int]) -> Average:
         def make() -> Average:
             peaks = part.table.numbers([Role.PEAK if r is Role.PRIOR else r for r in roles])
             table = part.integrals.padded([*part.table.numbers(roles), *peaks, *terms])

@@ -9,7 +9,7 @@ values, and holds the `Integrals` that evaluate it. Its `traced`, `table`, `rows
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -34,8 +34,6 @@ from remarg.terms.prove import prove
 from remarg.terms.rows import Rows, declared_owners
 from remarg.terms.subjects import Subjects, identify, per_subject
 from remarg.terms.table import TermTable, flag
-
-T = TypeVar("T")
 
 TINY = 1e-300  # stands in for 0 where that is not allowed, and is too small to change a sum
 
@@ -82,7 +80,7 @@ class BoundModel:
     def __reduce__(self) -> tuple[object, ...]:
         return bind, (self.call, self.options)
 
-    def cached(self, key: Hashable, make: Callable[[], T]) -> T:
+    def cached[T](self, key: Hashable, make: Callable[[], T]) -> T:
         """Return what `make` gave when this key was first asked for."""
         if key not in self._cache:
             self._cache[key] = make()
@@ -301,15 +299,15 @@ class BoundModel:
             "reparameterise the model, raise `tol`, or leave the effect to the sampler."
         )
 
-    def with_model(self, model: Callable[..., object]) -> "BoundModel":
+    def with_model(self, model: Callable[..., object]) -> BoundModel:
         """Return another model, bound to the same arguments with the same options."""
         return bind(self.call.on(model), self.options)
 
-    def with_rule(self, rule: GaussHermite | None, tol: float | None) -> "BoundModel":
+    def with_rule(self, rule: GaussHermite | None, tol: float | None) -> BoundModel:
         """Return the same model as if `marginalize` had been given this `rule` and `tol`."""
         return replace(self, options=replace(self.options, rule=rule, tol=tol))
 
-    def with_fewer(self, subject: int, people: float) -> "BoundModel":
+    def with_fewer(self, subject: int, people: float) -> BoundModel:
         """Return the same model with a subject's count lowered, perhaps by part of a person.
 
         Counts are arguments of the compiled code and change no shape, so this compiles nothing.

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from math import prod
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -41,8 +41,8 @@ _MOST_DRAWS, _MOST_ELEMENTS = 100, 2_000_000
 _EXTREMES = 6  # the draws at which a rule is checked; each costs a verified evaluation
 _SCALES_FIRST = 100  # added to the z-scores of positive parameters, to rank them above the rest
 
-Draws: TypeAlias = Mapping[str, np.ndarray]
-Seed: TypeAlias = int | Sequence[int]
+type Draws = Mapping[str, np.ndarray]
+type Seed = int | Sequence[int]
 
 
 class Recovered(NamedTuple):

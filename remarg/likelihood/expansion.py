@@ -32,7 +32,7 @@ class Expansion:
     copy: np.ndarray
 
     @classmethod
-    def of(cls, part: BoundModel, name: str) -> "Expansion | None":
+    def of(cls, part: BoundModel, name: str) -> Expansion | None:
         """Return None for a site whose rows stand as they are."""
         site, counts = part.sites[name], part.subjects.counts
         owner = part.rows.of_site(name, site.shape[: site.free], masked=True)

@@ -8,7 +8,7 @@ do not set the number of nodes for all. Whatever leaves this module has the user
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -29,8 +29,6 @@ from remarg.terms import identical, sizes
 from remarg.terms.row_sets import RowSets, row_sets
 from remarg.terms.subsets import take
 from remarg.terms.table import TermTable
-
-T = TypeVar("T")
 
 # On fewer rows an evaluation is mostly overhead, and a table whose size depends on the outcomes
 # would compile again for each new set of them.
@@ -182,7 +180,7 @@ class Integrals:
                 self._on_device[device] = jax.device_put((marginal, start), device)
         return self._on_device[device]
 
-    def run(
+    def run[T](
         self, function: Callable[[Marginal, bool], tuple[Evaluation, T]], verify: bool, device: Any
     ) -> tuple[Evaluation, T]:
         """Evaluate all subjects at concrete parameters, and then any hard ones by themselves.

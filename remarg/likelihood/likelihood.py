@@ -6,7 +6,7 @@ results joined in the order of the subjects.
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -25,7 +25,6 @@ from remarg.likelihood.noted_table import NotedTable
 from remarg.likelihood.parts import Parts
 
 Given = Mapping[str, Any] | None  # values by site, as the user gives them
-T = TypeVar("T")
 
 
 def _join(arrays: Sequence[AnyArray]) -> AnyArray:
@@ -86,7 +85,7 @@ class Likelihood:
         subjects = self.parts.subjects
         return pd.Index(subjects.labels, name=subjects.dim, tupleize_cols=False)
 
-    def _each(self, params: Given, function: Callable[..., T], *extra: Sequence) -> list[T]:
+    def _each[T](self, params: Given, function: Callable[..., T], *extra: Sequence) -> list[T]:
         """Call a function on each part, with its checked parameters and its item of each extra."""
         rest = zip(self.parts, *extra, strict=True)
         return [function(part, part.params(params), *more) for part, *more in rest]

@@ -56,7 +56,7 @@ class SubjectSums:
     @classmethod
     def of(
         cls, table: TermTable, owners: Mapping[int, np.ndarray], given: Mapping[str, Var]
-    ) -> "SubjectSums":
+    ) -> SubjectSums:
         """Sum the terms that have these `owners`, with the `given` variables as further inputs."""
         terms = table.function(given, {i: table.terms[i].var for i in owners})
         return cls(terms, {i: Summation.of(owner, table.subjects) for i, owner in owners.items()})
@@ -80,7 +80,7 @@ class Unowned:
     positions: dict[str, dict[int, np.ndarray | None]]
 
     @classmethod
-    def of(cls, table: TermTable, rows: Rows, left_out: Collection[str]) -> "Unowned":
+    def of(cls, table: TermTable, rows: Rows, left_out: Collection[str]) -> Unowned:
         """Collect them, but for the sites that are `left_out` because another part counts them."""
         positions: dict[str, dict[int, np.ndarray | None]] = {}
         for i, site in rows.sites.items():

@@ -19,7 +19,7 @@ class NotedTable(pd.DataFrame):
     _metadata: ClassVar[list[str]] = ["notes"]
     notes: tuple[str, ...] = ()
 
-    def noted(self, notes: Iterable[str]) -> "NotedTable":
+    def noted(self, notes: Iterable[str]) -> NotedTable:
         self.notes = tuple(notes)
         return self
 

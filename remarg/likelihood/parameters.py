@@ -49,7 +49,7 @@ class Space:
     function: Function
 
     @classmethod
-    def of(cls, part: BoundModel, names: Sequence[str]) -> "Space":
+    def of(cls, part: BoundModel, names: Sequence[str]) -> Space:
         """Return the space of some sites; any others keep their initial values."""
         traced = part.traced
         for name in names:

@@ -49,7 +49,7 @@ class Parts(Sequence[BoundModel]):
     others: tuple[Facts, ...] = ()
 
     @classmethod
-    def combined(cls, local: Sequence[BoundModel]) -> "Parts":
+    def combined(cls, local: Sequence[BoundModel]) -> Parts:
         """Join this process's parts. In a distributed run, every process must call this."""
         distributed = processes.is_distributed()
         several = distributed or len(local) > 1

@@ -38,7 +38,7 @@ class _Links:
     moments: Means
     params: Any = None
 
-    def given(self, params: Values) -> "_Links":
+    def given(self, params: Values) -> _Links:
         return replace(self, params=params)
 
     def __call__(self, points: tuple[Array, ...]) -> dict[int, Array]:

@@ -160,7 +160,7 @@ class _Shared:
 
     longest_vector = np.inf
 
-    def given(self, params: Values) -> "_Shared":
+    def given(self, params: Values) -> _Shared:
         return replace(self, prior=self.prior.given(params), data=self.data.given(params))
 
     def log_density(self, points: tuple[Array, ...]) -> Array:

@@ -5,21 +5,20 @@ functions compare, join and reorder calls. Arguments of one length count as colu
 An argument may be any object, so they are typed `Any`.
 """
 
-import inspect
 from collections.abc import Mapping
 from functools import reduce
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from remarg.errors import StructureError
 from remarg.frontend.arguments import as_array, held_like, is_column, is_table
-from remarg.frontend.call import Call
+from remarg.frontend.call import Call, parameters_of
 from remarg.frontend.sites import Kind
 from remarg.likelihood.bound import BoundModel
 
-Changes: TypeAlias = Mapping[str, Any] | pd.DataFrame | None
+type Changes = Mapping[str, Any] | pd.DataFrame | None
 
 
 def _length(value: object) -> int | None:
@@ -56,7 +55,7 @@ def _outcomes(fitted: BoundModel) -> list[str]:
 def _columns(changes: Any, old: Mapping[str, Any], call: Call) -> dict[str, Any]:
     """Return the new arguments by name. A table's columns that name no argument are dropped."""
     if hasattr(changes, "columns"):
-        names = inspect.signature(call.model).parameters.keys() | old.keys()
+        names = parameters_of(call.model).keys() | old.keys()
         changes = {name: changes[name] for name in changes.columns if name in names} or None
     if not isinstance(changes, Mapping):
         raise StructureError(

@@ -7,7 +7,7 @@ uniformly between the two is uniform on (0, 1) if the law is true (Dunn and Smyt
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ from remarg.frontend.wrappers import integer_bounds, layers
 _ONE_SIDED = (dist.LeftCensoredDistribution, dist.RightCensoredDistribution)
 _MOST_TERMS = 2_000  # of a sum of probabilities; a longer one costs more than the draws would
 
-_Pair: TypeAlias = tuple[jax.Array, jax.Array]
+type _Pair = tuple[jax.Array, jax.Array]
 
 
 class Chances(NamedTuple):

@@ -4,7 +4,6 @@
 whose observations are placeholders, which only `redraw` should be given.
 """
 
-import inspect
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
@@ -14,7 +13,7 @@ from numpyro import handlers
 
 from remarg.errors import StructureError
 from remarg.frontend.arguments import as_array
-from remarg.frontend.call import Call
+from remarg.frontend.call import Call, parameters_of
 from remarg.frontend.origins import Message
 from remarg.frontend.sites import Aspect, Kind
 from remarg.frontend.traced import Traced
@@ -29,7 +28,7 @@ from remarg.newdata.replicates import run_forward
 
 def _call(marginal: marginalize, data: Changes) -> Call:
     """Return the model's call on some arguments, with None for those that it lacks."""
-    parameters = inspect.signature(marginal.fn).parameters
+    parameters = parameters_of(marginal.fn)
     if data is not None and hasattr(data, "columns"):
         data = {name: as_array(data[name]) for name in data.columns if name in parameters}
     if not isinstance(data, Mapping | None):

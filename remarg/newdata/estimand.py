@@ -10,7 +10,7 @@ from copy import copy
 from dataclasses import replace
 from functools import partial
 from math import prod
-from typing import TypeAlias, TypeVar, cast
+from typing import cast
 
 import jax
 import numpy as np
@@ -42,8 +42,7 @@ _SPARE_WORK, _MOST_REPEATS = 30_000_000, 20
 # wide, so that the noise in its limits shows more. With 50,000 draws that is 0.012 of its sd.
 _RUN_WORK, _MOST_RUNS = 10, 100
 
-Params: TypeAlias = Mapping[str, np.ndarray]
-B = TypeVar("B")
+type Params = Mapping[str, np.ndarray]
 
 
 def _checked_site(fitted: BoundModel, site: str) -> str:
@@ -90,7 +89,7 @@ def _repeated(draws: Params, times: int) -> Params:
     return {name: np.repeat(values, times, axis=0) for name, values in draws.items()}
 
 
-def _mapped(function: Callable[..., B], blocks: Sequence[object], bar: tqdm, size: int) -> B:
+def _mapped[B](function: Callable[..., B], blocks: Sequence[object], bar: tqdm, size: int) -> B:
     """Apply a function to each draw in some blocks of one `size`, and stack the results."""
     run, found = jax.jit(partial(jax.lax.map, function)), []
     bar.reset(len(blocks) * size)

@@ -87,7 +87,11 @@ def _changed(old: _BySite, new: _BySite) -> list[str]:
     def alike(a: np.ndarray, b: np.ndarray) -> bool:
         return a.shape == b.shape and not edits.differ(a, b).any()
 
-    return [name for name in old if name not in new or not all(map(alike, old[name], new[name]))]
+    return [
+        name
+        for name in old
+        if name not in new or not all(map(alike, old[name], new[name], strict=False))
+    ]
 
 
 def _shuffled(values: np.ndarray, movable: np.ndarray) -> np.ndarray:

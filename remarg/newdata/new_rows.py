@@ -161,7 +161,7 @@ class _Comparison:
     both: _Run
 
     @classmethod
-    def of(cls, scenario: Scenario, base: Call, new: Call) -> "_Comparison | None":
+    def of(cls, scenario: Scenario, base: Call, new: Call) -> _Comparison | None:
         """Return None unless the arguments are the columns of one table, as the site's rows are."""
         if (joined := arguments.appended(base, new)) is None:
             return None

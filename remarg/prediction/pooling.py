@@ -7,7 +7,6 @@ rows' predictions, or draws of them, to the groups' means.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -19,9 +18,9 @@ from remarg.frontend.arguments import is_table, numbers_in
 from remarg.newdata.estimand import Estimand
 from remarg.prediction.sources import position
 
-Columns: TypeAlias = Mapping[str, ArrayLike]
-Weights: TypeAlias = ArrayLike | str | None
-By: TypeAlias = ArrayLike | str | Sequence[str] | pd.DataFrame | None
+type Columns = Mapping[str, ArrayLike]
+type Weights = ArrayLike | str | None
+type By = ArrayLike | str | Sequence[str] | pd.DataFrame | None
 
 
 def _labels(by: By, columns: Columns) -> Columns:
@@ -98,7 +97,7 @@ class Pooling:
         by: By,
         columns: Columns,
         people: np.ndarray,
-    ) -> "Pooling":
+    ) -> Pooling:
         """Check the user's arguments.
 
         Parameters

@@ -8,7 +8,7 @@ that several public functions share are here too.
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -30,11 +30,11 @@ _MOST_LISTED = 8  # labels in a message, so that it stays short
 _EXTREMES = 4  # the draws at which the rule for a mean is checked
 _DECIMALS = 3  # gradients whose directions agree to so many places share their two limits
 
-Params: TypeAlias = Mapping[str, np.ndarray]
-Function: TypeAlias = Callable[[Params], np.ndarray]
+type Params = Mapping[str, np.ndarray]
+type Function = Callable[[Params], np.ndarray]
 # Makes a function of the parameters: an accurate one from typical values alone, and, given extreme
 # ones too, a quicker one that is good enough for draws.
-Prepare: TypeAlias = Callable[..., Function]
+type Prepare = Callable[..., Function]
 
 
 class Summary(NamedTuple):
@@ -46,7 +46,7 @@ class Summary(NamedTuple):
     upper: np.ndarray
 
     @classmethod
-    def of(cls, draws: np.ndarray, level: float, attained: bool = False) -> "Summary":
+    def of(cls, draws: np.ndarray, level: float, attained: bool = False) -> Summary:
         """Summarise draws, which are on the first axis.
 
         Limits that are `attained` are among the draws, so that those of a count are whole numbers.
@@ -122,8 +122,8 @@ class Source:
     samples: Params | None = None
 
     @classmethod
-    def of(cls, source: Fit | Likelihood, params: Any) -> "Source":
-        """Check the user's arguments. `params` may be the container of either arviz."""
+    def of(cls, source: Fit | Likelihood, params: Any) -> Source:
+        """Check the user's arguments. `params` may be an arviz container."""
         if isinstance(source, Fit):
             if params is not None:
                 raise StructureError("Give either a fit, or a Likelihood and `params`, not both.")

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from math import inf
 
 import numpy as np
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import Jaxpr
 
 from remarg.ir import host, jaxprs
 from remarg.ir.build import body_of
@@ -44,7 +44,7 @@ def _run(graph: Graph, found: dict[Var, float]) -> dict[Var, float]:
     return found
 
 
-def _call(jaxpr: ClosedJaxpr, inputs: Sequence[float]) -> list[float]:
+def _call(jaxpr: Jaxpr, inputs: Sequence[float]) -> list[float]:
     graph, variables, outputs = body_of(jaxpr)
     found = _run(graph, dict(zip(variables, inputs, strict=True)))
     return [found.get(var, 0.0) for var in outputs]
@@ -60,7 +60,7 @@ def _step(graph: Graph, op: Op, inputs: list[float]) -> list[float]:
         while True:
             results = _call(op.params["jaxpr"], constants + carry + xs)
             # No caller asks about a degree above 2, and giving up there ends the loop.
-            after = [d if d <= 2 else inf for d in map(max, carry, results)]
+            after = [d if d <= 2 else inf for d in map(max, carry, results, strict=False)]
             if after == carry:
                 return carry + results[len(carry) :]
             carry = after

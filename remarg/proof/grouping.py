@@ -127,7 +127,7 @@ def _try_merge(main: Factor, other: Factor, linked: bool, data: Sequence[int]) -
         return False  # `main` is mostly unused, as imputations are, and belongs inside the other
     table = _add_units(main, table, table < 0)
     main.sites.update({name: table[index] for name, index in other.sites.items()})
-    main.owners = list(map(_either, main.owners, other.owners_in(table)))
+    main.owners = list(map(_either, main.owners, other.owners_in(table), strict=True))
     main.plates = main.plates or other.plates
     return True
 
@@ -166,7 +166,7 @@ def _nested(factors: list[Factor], data: list[int], units: Mapping[str, Units]) 
                 parent[index] = np.where(parent[index] < 0, by_plate, parent[index])
         # A unit with neither rows nor a parent integrates to one, wherever it is put.
         inner.parent = np.maximum(_add_units(outer, parent, (parent < 0) & inner.used(data)), 0)
-        outer.owners = list(map(_either, outer.owners, inner.owners_in(inner.parent)))
+        outer.owners = list(map(_either, outer.owners, inner.owners_in(inner.parent), strict=True))
     chain[0].subject = np.arange(chain[0].size)
     for outer, inner in pairwise(chain):
         inner.subject = outer.subject[inner.parent]

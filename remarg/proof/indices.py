@@ -57,7 +57,7 @@ class _Lookup:
 
     def describe(self, number: int) -> str:
         used = self.index.reshape(-1, len(self.limits))[number]
-        at = np.flatnonzero((used < 0) | (used > self.limits))[0]
+        at = int(np.argmax((used < 0) | (used > self.limits)))
         return (
             f"the index {used[at]}, which is out of range for an axis of size {self.sizes[at]}. "
             f"Codes must run from 0 to {self.limits[at]}"

@@ -64,7 +64,9 @@ def join(*labels: NDArray) -> NDArray:
 
 def across(labels: NDArray, axes: Sequence[int], keepdims: bool = False) -> NDArray:
     """Merge labels along axes."""
-    return np.asarray(host.compact(labels).max(tuple(axes), keepdims=keepdims, initial=0))
+    return np.asarray(
+        np.maximum.reduce(host.compact(labels), tuple(axes), keepdims=keepdims, initial=0)
+    )
 
 
 def leading(labels: NDArray, shape: Shape) -> NDArray:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 
 import numpy as np
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import Jaxpr
 
 from remarg.ir import host, jaxprs
 from remarg.ir.build import body_of
@@ -30,11 +30,11 @@ class Fact:
     labels: Labels = field(default_factory=dict)
     value: np.ndarray | None = None
 
-    def map(self, change: Callable[[np.ndarray], np.ndarray]) -> "Fact":
+    def map(self, change: Callable[[np.ndarray], np.ndarray]) -> Fact:
         """Change the labels of every channel, and forget the value."""
         return Fact({channel: change(labels) for channel, labels in self.labels.items()})
 
-    def at(self, t: int) -> "Fact":
+    def at(self, t: int) -> Fact:
         """Take one entry along the first axis."""
         value = None if self.value is None else self.value[t, ...]
         return Fact(self.map(lambda labels: labels[t, ...]).labels, value)
@@ -71,8 +71,8 @@ def _fixed_point(advance: Callable, carry: list[Fact], shapes: Sequence[Shape]) 
     """
     carry = [Fact(fact.labels) for fact in carry]
     while True:
-        after = list(map(merge, zip(carry, advance(carry), strict=False), shapes))
-        if all(map(_same, after, carry)):
+        after = list(map(merge, zip(carry, advance(carry), strict=False), shapes, strict=True))
+        if all(map(_same, after, carry, strict=True)):
             return after
         carry = after
 
@@ -129,7 +129,7 @@ class Walk:
                 fact.labels[channel] = same[0] if same else np.broadcast_to(result, shape)
         return outputs
 
-    def _call(self, jaxpr: ClosedJaxpr, inputs: Sequence[Fact]) -> list[Fact]:
+    def _call(self, jaxpr: Jaxpr, inputs: Sequence[Fact]) -> list[Fact]:
         graph, variables, outputs = self._body(jaxpr)
         facts = self._run(Facts(graph, dict(zip(variables, inputs, strict=True))), outputs)
         return [facts[var] for var in outputs]
@@ -161,7 +161,7 @@ class Walk:
             (going,) = self._call(params["cond_jaxpr"], of_test + carry)
             tests = [going.map(partial(propagation.leading, shape=shape)) for shape in shapes]
             after = self._call(params["body_jaxpr"], of_body + carry)
-            return list(map(merge, zip(after, tests, strict=True), shapes))
+            return list(map(merge, zip(after, tests, strict=True), shapes, strict=True))
 
         return _fixed_point(advance, first, shapes)
 

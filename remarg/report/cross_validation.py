@@ -3,6 +3,8 @@
 `loo` takes a likelihood and the container of its posterior, and returns arviz's own result.
 """
 
+from __future__ import annotations  # so that `inspect.signature` evaluates no lazy import
+
 import warnings
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +20,7 @@ from remarg.likelihood.likelihood import Likelihood
 from remarg.likelihood.parts import Parts
 from remarg.likelihood.priors import log_priors
 from remarg.prediction.sources import Source, require_whole
-from remarg.report.arviz_versions import amend_loo, pointwise_loo
+from remarg.report.arviz_loo import amend_loo, pointwise_loo
 from remarg.report.datasets import people, text
 from remarg.sampling.left_out import CHAINS, SAMPLES, TOL, Refits, Score
 from remarg.sampling.run import ACCEPTANCE, TREE_DEPTH, Settings
@@ -32,7 +34,7 @@ _SAME = 2 * TOL  # two values of one log likelihood differ by no more than their
 _SHORTEST_TAIL = 5  # arviz fits no Pareto tail if so many of the greatest weights are equal
 
 
-def _stored(parts: Parts, idata: Any) -> "DataArray":
+def _stored(parts: Parts, idata: Any) -> DataArray:
     """Return the log likelihood by chain, draw and person, if people can be left out."""
     part, weights = parts[0], parts.subjects.weights
     if parts.distributed:
@@ -111,7 +113,7 @@ def _refitted(parts: Parts, refits: Refits, subject: int, draws: Draws, full: np
     return score
 
 
-def loo(lik: Likelihood, idata: Any, *, seed: int, progress_bar: bool | None = None) -> "ELPDData":
+def loo(lik: Likelihood, idata: Any, *, seed: int, progress_bar: bool | None = None) -> ELPDData:
     """Leave out one subject at a time, sampling again where importance sampling is unreliable.
 
     It starts from ``az.loo`` on the marginal log likelihood. Each subject whose Pareto k is too
@@ -123,7 +125,7 @@ def loo(lik: Likelihood, idata: Any, *, seed: int, progress_bar: bool | None = N
     ----------
     lik : Likelihood
         The model bound to its data.
-    idata : arviz.InferenceData or xarray.DataTree
+    idata : xarray.DataTree
         The result of `nuts` or `to_arviz` for that likelihood. It is not changed.
     seed : int
         The same seed gives the same result.
@@ -133,7 +135,7 @@ def loo(lik: Likelihood, idata: Any, *, seed: int, progress_bar: bool | None = N
     Returns
     -------
     arviz.ELPDData
-        The installed arviz's pointwise result, on the log scale, which ``az.compare`` takes.
+        arviz's pointwise result, on the log scale, which ``az.compare`` takes.
         Labelled subjects are sorted by label, since ``az.compare`` pairs them by position. The
         Pareto k is 0 for a subject that was sampled without, or whose likelihood is constant.
 

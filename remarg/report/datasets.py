@@ -12,7 +12,7 @@ from remarg.errors import StructureError
 from remarg.likelihood.parts import Parts
 
 if TYPE_CHECKING:
-    from xarray import Dataset
+    from xarray import Dataset, DataTree
 
 _RESERVED = ("chain", "draw")
 
@@ -48,7 +48,7 @@ def dataset(
     lead: tuple[int, ...],
     dims: Mapping[str, Sequence[str | None]] | None = None,
     coords: Mapping[str, np.ndarray] | None = None,
-) -> "Dataset":
+) -> Dataset:
     """Return some arrays as a group of the container.
 
     Parameters
@@ -80,3 +80,10 @@ def dataset(
     found = xarray.Dataset(variables, attrs={"inference_library": "numpyro, through remarg"})
     positions = {dim: np.arange(size) for dim, size in found.sizes.items()}
     return found.assign_coords(positions | labels)
+
+
+def container(groups: Mapping[str, Dataset]) -> DataTree:
+    """Return datasets by group as the tree that arviz takes."""
+    import xarray
+
+    return xarray.DataTree.from_dict(dict(groups))

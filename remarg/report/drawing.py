@@ -30,7 +30,7 @@ _LEGEND_WIDTH = 1.15  # of the axes' width, since it may reach under the tick la
 _MOST_SITES = 3  # that one entry of a legend lists by name
 
 
-def axes(ax: "Axes | None", x: str, y: str, title: str = "", height: float = _HEIGHT) -> "Axes":
+def axes(ax: Axes | None, x: str, y: str, title: str = "", height: float = _HEIGHT) -> Axes:
     """Label some axes, or those of a new figure. A dollar sign in a label starts no formula."""
     if ax is None:
         import matplotlib.pyplot as plt
@@ -43,7 +43,7 @@ def axes(ax: "Axes | None", x: str, y: str, title: str = "", height: float = _HE
     return ax
 
 
-def legend(ax: "Axes") -> "Axes":
+def legend(ax: Axes) -> Axes:
     """Put the legend under the axis label, where it can hide nothing, in columns that fit."""
     from matplotlib.transforms import offset_copy
 

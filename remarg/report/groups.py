@@ -8,7 +8,7 @@ returns the container.
 import warnings
 from collections.abc import Mapping, Sequence
 from math import prod
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -24,15 +24,15 @@ from remarg.likelihood.priors import log_priors, require_drawable_priors
 from remarg.newdata.feedback import require_drawn_in_order
 from remarg.newdata.replicates import drawn_outcomes, redraw
 from remarg.prediction.sources import joined_chains
-from remarg.report.arviz_versions import barred_from_loo_pit, container
-from remarg.report.datasets import dataset, people, require_free_names
+from remarg.report.arviz_loo import barred_from_loo_pit
+from remarg.report.datasets import container, dataset, people, require_free_names
 
 if TYPE_CHECKING:
-    from xarray import Dataset
+    from xarray import Dataset, DataTree
 
 _MOST_GIB = 8  # a larger result is refused before sampling, lest it exhaust the memory after it
 
-Arrays: TypeAlias = Mapping[str, np.ndarray]
+type Arrays = Mapping[str, np.ndarray]
 
 
 def _copies(part: BoundModel) -> int:
@@ -170,7 +170,7 @@ class Completion:
                 found[name] = self._parts.joined(name, pieces, 1)
         return found
 
-    def _outcomes(self, by_part: Sequence[Arrays], lead: tuple[int, ...]) -> "Dataset":
+    def _outcomes(self, by_part: Sequence[Arrays], lead: tuple[int, ...]) -> Dataset:
         """Return observed or drawn outcomes as a group."""
         found = {name: [own[name] for own in by_part] for name in by_part[0]}
         arrays, dims, coords = self._by_rows(found, len(lead[:1]))
@@ -181,7 +181,7 @@ class Completion:
                 arrays[name] = whole if np.array_equal(whole, values) else values
         return dataset(self._parts, arrays, lead, dims, coords)
 
-    def _observed(self) -> "Dataset":
+    def _observed(self) -> Dataset:
         def rows(part: BoundModel, name: str) -> np.ndarray:
             value = np.broadcast_to(np.asarray(part.observations(name)), part.sites[name].shape)
             return in_rows(part, name, value.copy(), 0)
@@ -190,7 +190,7 @@ class Completion:
         names = [name for name in observed if self._part.observations(name) is not None]
         return self._outcomes([{n: rows(part, n) for n in names} for part in self._parts], ())
 
-    def _log_likelihood(self, results: Sequence[Recovered], lead: tuple[int, ...]) -> "Dataset":
+    def _log_likelihood(self, results: Sequence[Recovered], lead: tuple[int, ...]) -> Dataset:
         parts, subjects = self._parts, self._parts.subjects
         rows: dict[str, list[np.ndarray]] = {}
         for part, result in zip(parts, results, strict=True):
@@ -219,7 +219,7 @@ class Completion:
         arrays = {name: values if np.all(times == 1) else np.repeat(values, times, axis=1)} | arrays
         return dataset(parts, arrays, lead, dims | {name: [dim]}, coords | {dim: labels})
 
-    def _from_prior(self, count: int) -> dict[str, "Dataset"]:
+    def _from_prior(self, count: int) -> dict[str, Dataset]:
         """Run the model forward from its priors. All parts take the parameters of the first."""
         parts, names = self._parts, self._part.visible(Kind.PARAMETER)
         require_drawable_priors(self._part)
@@ -246,7 +246,7 @@ class Completion:
 
     def __call__(
         self, params: Arrays, stats: Arrays, facts: Mapping[str, object], progress_bar: bool | None
-    ) -> Any:
+    ) -> DataTree:
         """Return the container, for parameters and statistics by chain and draw."""
         parts, seeds, lead = self._parts, self._seeds, next(iter(params.values())).shape[:2]
         count = lead[0] * lead[1]

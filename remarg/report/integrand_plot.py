@@ -4,6 +4,8 @@
 a `Slice` gives over it.
 """
 
+from __future__ import annotations  # so that `inspect.signature` evaluates no lazy import
+
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -83,8 +85,8 @@ def plot_integrand(
     params: Mapping[str, ArrayLike] | None = None,
     site: str | None = None,
     component: str | int | None = None,
-    ax: "Axes | None" = None,
-) -> "Axes":
+    ax: Axes | None = None,
+) -> Axes:
     """Draw one subject's prior, conditional likelihood and their product, along its effect.
 
     The plug-in likelihood is one point of the likelihood curve, and the marginal likelihood is that

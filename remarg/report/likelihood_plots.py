@@ -3,6 +3,8 @@
 Each takes a fit, or a likelihood with one value of each parameter, and returns matplotlib axes.
 """
 
+from __future__ import annotations  # so that `inspect.signature` evaluates no lazy import
+
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -56,9 +58,9 @@ def plot_variants(
     params: Mapping[str, ArrayLike] | None = None,
     variants: Sequence[str] = ("marginal", "plug_in", "complete", "expected_log"),
     relative: bool = True,
-    ax: "Axes | None" = None,
+    ax: Axes | None = None,
     progress_bar: bool | None = None,
-) -> "Axes":
+) -> Axes:
     """Draw the marginal log likelihood and its variants along one parameter, with the rest fixed.
 
     A dot marks each curve's maximum, which is found between the `values` too. A curve that is still
@@ -197,9 +199,9 @@ def plot_error(
     nodes: Sequence[int] | None = None,
     *,
     params: Mapping[str, ArrayLike] | None = None,
-    ax: "Axes | None" = None,
+    ax: Axes | None = None,
     progress_bar: bool | None = None,
-) -> "Axes":
+) -> Axes:
     """Draw the error of the sample's log likelihood against the number of nodes per subject.
 
     It shows Laplace's method, adaptive Gauss-Hermite and the default rule. The reference is the

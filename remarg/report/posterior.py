@@ -1,13 +1,15 @@
 """NUTS on the marginal likelihood, with its results in arviz.
 
-`nuts` takes a likelihood and runs the chains; `to_arviz` takes the user's own run. Both return the
-installed arviz's container, which has no one type to name.
+`nuts` takes a likelihood and runs the chains; `to_arviz` takes the user's own run. Both return
+arviz's container.
 """
+
+from __future__ import annotations  # so that `inspect.signature` evaluates no lazy import
 
 import warnings
 from collections.abc import Mapping
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -24,6 +26,9 @@ from remarg.likelihood.total import Total
 from remarg.prediction.sources import joined_chains, require_whole, stacked
 from remarg.report.groups import Completion
 from remarg.sampling.run import ACCEPTANCE, TREE_DEPTH, Settings, sample
+
+if TYPE_CHECKING:
+    from xarray import DataTree
 
 # Two evaluations of one log posterior may differ by twice `tol` for each subject, and by rounding.
 # The subjects' errors partly cancel, so no more than this many are counted.
@@ -64,7 +69,7 @@ def nuts(
     rows: bool = False,
     prior: bool = False,
     progress_bar: bool | None = None,
-) -> Any:
+) -> DataTree:
     """Sample the parameters' posterior with the effects integrated out, and recover the effects.
 
     The chains start about the mode, with the Hessian there as their mass matrix, and adapt fully
@@ -104,8 +109,8 @@ def nuts(
 
     Returns
     -------
-    arviz.InferenceData or xarray.DataTree
-        The installed arviz's container. Its log likelihood "marginal" has one entry per subject, so
+    xarray.DataTree
+        The container for arviz. Its log likelihood "marginal" has one entry per subject, so
         `loo` and ``az.loo`` leave one subject out. Subjects with no observations have none. The
         group "log_prior" has each parameter's log prior density.
 
@@ -212,7 +217,7 @@ def to_arviz(
     rows: bool = False,
     prior: bool = False,
     progress_bar: bool | None = None,
-) -> Any:
+) -> DataTree:
     """Return the container of `nuts` from your own ``MCMC`` run on the marginal model.
 
     It checks that the run was on this model and these data. For ``az.plot_energy``, run with
@@ -242,8 +247,8 @@ def to_arviz(
 
     Returns
     -------
-    arviz.InferenceData or xarray.DataTree
-        The installed arviz's container, with the groups of `nuts`.
+    xarray.DataTree
+        The container for arviz, with the groups of `nuts`.
 
     Raises
     ------

@@ -3,6 +3,8 @@
 `plot_residuals` takes what `residuals` does, and returns matplotlib axes.
 """
 
+from __future__ import annotations  # so that `inspect.signature` evaluates no lazy import
+
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -88,11 +90,11 @@ def _effective_size(weight: np.ndarray) -> float:
     return float(weight.sum() ** 2 / (weight**2).sum())
 
 
-def _shade(ax: "Axes", x: np.ndarray, y: np.ndarray | float, gap: np.ndarray, label: str) -> None:
+def _shade(ax: Axes, x: np.ndarray, y: np.ndarray | float, gap: np.ndarray, label: str) -> None:
     ax.fill_between(x, y - gap, y + gap, label=label, color=GREY, alpha=_BAND_OPACITY, linewidth=0)
 
 
-def _against_uniform(ax: "Axes", residual: np.ndarray, weight: np.ndarray, band: bool) -> None:
+def _against_uniform(ax: Axes, residual: np.ndarray, weight: np.ndarray, band: bool) -> None:
     count = min(len(residual), _MOST_POINTS)
     shares = (np.arange(count) + 0.5) / count
     ax.plot(shares, _quantiles(residual, weight, shares), ".", ms=3, color=BLUE, label="residuals")
@@ -103,7 +105,7 @@ def _against_uniform(ax: "Axes", residual: np.ndarray, weight: np.ndarray, band:
 
 
 def _against_covariate(
-    ax: "Axes", x: pd.Series, residual: np.ndarray, weight: np.ndarray, band: bool, ranked: bool
+    ax: Axes, x: pd.Series, residual: np.ndarray, weight: np.ndarray, band: bool, ranked: bool
 ) -> None:
     """Draw the residuals, and their quartiles in each group or under a kernel in x's rank."""
     rng = np.random.default_rng(0)
@@ -151,8 +153,8 @@ def plot_residuals(
     population: bool = False,
     draws: int = 500,
     progress_bar: bool | None = None,
-    ax: "Axes | None" = None,
-) -> "Axes":
+    ax: Axes | None = None,
+) -> Axes:
     """Draw the quantile plot of `residuals`, or draw them against the fitted value or a covariate.
 
     Under the model the quantile plot is the diagonal, and the residuals' smooth quartiles are level

@@ -4,6 +4,8 @@ Each takes a fit, or a likelihood with values or draws of its parameters, and re
 axes.
 """
 
+from __future__ import annotations  # so that `inspect.signature` evaluates no lazy import
+
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -45,7 +47,7 @@ def _points(known: Source) -> list[Params]:
     return [one(values, i) for i in range(count)]
 
 
-def _rows(ax: "Axes | None", x: str, dim: str, labels: np.ndarray) -> tuple["Axes", bool]:
+def _rows(ax: Axes | None, x: str, dim: str, labels: np.ndarray) -> tuple[Axes, bool]:
     """Return axes with a row per label, and whether the rows are few enough to be named."""
     named = len(labels) <= _MOST_NAMED
     height = max(_LEAST_HEIGHT, _MARGINS + _ROW_HEIGHT * len(labels)) if named else _UNNAMED_HEIGHT
@@ -66,9 +68,9 @@ def plot_effects(
     component: str | int | None = None,
     params: object = None,
     level: float = 0.95,
-    ax: "Axes | None" = None,
+    ax: Axes | None = None,
     progress_bar: bool | None = None,
-) -> "Axes":
+) -> Axes:
     """Draw each subject's effect given the data, in order, with the intervals of `predict`.
 
     A class label is drawn as the probability of each class. Up to 50 subjects are named, if the
@@ -159,8 +161,8 @@ def plot_shrinkage(
     *,
     component: str | int | None = None,
     params: object = None,
-    ax: "Axes | None" = None,
-) -> "Axes":
+    ax: Axes | None = None,
+) -> Axes:
     """Draw how far the model moves each subject's own estimate towards the population average.
 
     Parameters
@@ -275,9 +277,9 @@ def plot_curves(
     *,
     at_most: int | None = None,
     params: object = None,
-    ax: "Axes | None" = None,
+    ax: Axes | None = None,
     progress_bar: bool | None = None,
-) -> "Axes":
+) -> Axes:
     """Draw each subject's mean along a covariate, with the population average.
 
     At each value the covariate is set to it in every row, and a subject's curve is the mean over

@@ -82,7 +82,7 @@ class Curves:
 
     def visible(self, name: str, points: np.ndarray, floor: float) -> np.ndarray:
         """Return some sorted points, with more if the curve is above `floor` at just a few."""
-        above = np.flatnonzero(self([name], points)[0] >= floor)
+        above = np.flatnonzero(self([name], points)[0] >= floor).tolist()
         low, high = points[max(above[0] - 1, 0)], points[min(above[-1] + 1, len(points) - 1)]
         if len(above) >= _FEW:
             return points

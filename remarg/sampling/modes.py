@@ -175,7 +175,7 @@ class Shares:
     log_volumes: np.ndarray
 
     @classmethod
-    def of(cls, modes: Sequence[Mode], centres: np.ndarray, roots: np.ndarray) -> "Shares":
+    def of(cls, modes: Sequence[Mode], centres: np.ndarray, roots: np.ndarray) -> Shares:
         heights = log_softmax([mode.point.value for mode in modes])
         return cls(centres, np.linalg.inv(roots), heights, np.linalg.slogdet(roots).logabsdet)
 

@@ -141,5 +141,7 @@ def sample(parts: Parts, settings: Settings, bar: tqdm, meanwhile: Callable[[lis
     stats = draws | {"step_size": np.full(draws["lp"].shape, ensemble.step_size)}
     adaptation = "inverse Hessian" if kept else "full"
     facts = {"adaptation": adaptation, "rule_error_sd": error, "modes": len(modes)}
-    z = np.array(list(map(potential.position, which, t))).reshape(*draws["lp"].shape, -1)
+    z = np.array(list(map(potential.position, which, t, strict=True))).reshape(
+        *draws["lp"].shape, -1
+    )
     return Run(z, total.rules.index(rule), params, stats, facts)

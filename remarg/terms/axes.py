@@ -9,14 +9,13 @@ A step that is not listed here passes none, which is safe.
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from math import prod
-from typing import TypeAlias
 
 from remarg.ir import host
 from remarg.ir.graph import Graph, Op, Shape
 from remarg.proof.propagation import ELEMENTWISE, REDUCTIONS
 
 # For each axis of one input: the axis of the results that it becomes, or None.
-Targets: TypeAlias = list[int | None]
+type Targets = list[int | None]
 
 _ALONG_ONE_AXIS = ("cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum", "split")
 

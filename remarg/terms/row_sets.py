@@ -9,7 +9,7 @@ only indexes the columns and renumbers the links (`subsets.take`).
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
@@ -20,7 +20,7 @@ from remarg.proof.walk import index_components
 from remarg.terms.axes import passage
 from remarg.terms.table import TermTable
 
-Axis: TypeAlias = tuple[Var, int]  # a row set is named by one of its axes
+type Axis = tuple[Var, int]  # a row set is named by one of its axes
 _FIXED: Axis = (-1, 0)  # joined with every axis whose length cannot change
 
 

@@ -8,9 +8,8 @@ then share.
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TypeAlias
 
-Size: TypeAlias = Callable[[int], int]
+type Size = Callable[[int], int]
 
 _SPLIT_FROM = 10_000  # XLA shares longer loops among threads, and an odd one then runs far slower
 _LONG = 2**15  # past this length, padded rows cost more than a compilation now and then

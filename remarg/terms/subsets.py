@@ -33,7 +33,7 @@ class _Selection:
     @classmethod
     def of(
         cls, subject: np.ndarray, chosen: np.ndarray | None, size: Callable[[int], int]
-    ) -> "_Selection":
+    ) -> _Selection:
         """Select by each position's subject. `chosen` has each subject's new number, or -1."""
         kept = np.arange(len(subject))
         if chosen is not None:

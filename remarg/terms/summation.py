@@ -28,7 +28,7 @@ class Summation:
     counted: np.ndarray | None
 
     @classmethod
-    def of(cls, owner: np.ndarray, size: int) -> "Summation":
+    def of(cls, owner: np.ndarray, size: int) -> Summation:
         absent = owner < 0
         counted = ~absent if absent.any() else None
         for axis in range(owner.ndim):

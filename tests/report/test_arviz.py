@@ -20,7 +20,6 @@ import remarg
 from remarg import StructureError
 
 pytestmark = pytest.mark.filterwarnings("ignore:Estimated shape parameter")
-OLD = az.__version__.startswith("0.")
 PRIORS = {"a": stats.norm(), "sigma": stats.gamma(4, scale=1 / 5)}
 LABELS = ["ann", "bob", "cy/d", "eve"]
 
@@ -137,14 +136,14 @@ def test_the_prior_groups_follow_the_model(lik):
 
 
 def loo_pit(idata):
-    return az.loo_pit(idata, y="y") if OLD else az.loo_pit(idata)["y"]
+    return az.loo_pit(idata)["y"]
 
 
 def test_arviz_checks_the_prior_and_the_predictions(idata):
     assert list(idata.log_prior.data_vars) == list(PRIORS)
     for name, law in PRIORS.items():
         assert_allclose(idata.log_prior[name], law.logpdf(idata.posterior[name]))
-    sensitivity = (az.psens if OLD else az.psense)(idata, var_names=["a", "sigma"])
+    sensitivity = az.psense(idata, var_names=["a", "sigma"])
     assert all(0 < sensitivity[name] < 1 for name in ("a", "sigma"))
     assert np.all(np.abs(loo_pit(idata) - 0.5) <= 0.5)
 
@@ -162,11 +161,11 @@ def test_loo_pit_is_right_for_the_same_subjects_and_fails_for_new_ones(tmp_path)
     assert_allclose(loo_pit(same), expected, atol=0.04)
     new.to_netcdf(path := str(tmp_path / "new.nc"))
     for barred in (new, az.from_netcdf(path)):
-        with pytest.raises(ValueError, match="same shape" if OLD else "needs_predictive_same"):
+        with pytest.raises(ValueError, match="needs_predictive_same"):
             loo_pit(barred)
     assert az.compare({"same": same, "new": new}, var_name="y")["elpd_diff"].abs().max() < 1e-9
     matplotlib.use("agg")
-    (az.plot_ppc if OLD else az.plot_ppc_dist)(new)
+    az.plot_ppc_dist(new)
     plt.close("all")
 
 
@@ -187,10 +186,9 @@ def test_parts_share_a_prior_draw_and_each_person_has_a_count_of_their_own():
     assert_allclose(y.mean(0), np.full(5, mean), rtol=0.06)
     assert_allclose(np.corrcoef(y.T)[np.triu_indices(5, 1)], correlation, atol=0.08)
     assert idata.observed_data["y"].dtype == int
-    if not OLD:
-        matplotlib.use("agg")
-        az.plot_ppc_rootogram(idata, group="prior_predictive", visuals={"observed_markers": {}})
-        plt.close("all")
+    matplotlib.use("agg")
+    az.plot_ppc_rootogram(idata, group="prior_predictive", visuals={"observed_markers": {}})
+    plt.close("all")
 
 
 def test_to_arviz_refuses_a_run_on_something_else(lik, stock):
@@ -222,7 +220,7 @@ def test_loo_leaves_out_one_person_and_no_empty_subject():
     joint = (oracles.normal(a) + each @ counts)[:, None]
     left_out = special.logsumexp(joint) - special.logsumexp(joint - each, 0)
     loo = az.loo(idata, var_name="marginal", pointwise=True)
-    found = loo.elpd_i if hasattr(loo, "elpd_i") else loo.loo_i
+    found = loo.elpd_i
     assert_allclose(found, np.repeat(left_out, [5, 0, 0, 7]), atol=0.05)
 
 

@@ -42,13 +42,8 @@ def exact(people):
     return np.array([whole - log_evidence(np.delete(people, i)) for i in range(len(people))])
 
 
-def pointwise(result):
-    return result.elpd_i if hasattr(result, "elpd_i") else result.loo_i
-
-
 def totals(result):
-    old = hasattr(result, "loo_i")
-    return [result[key] for key in (("elpd_loo", "p_loo", "se") if old else ("elpd", "p", "se"))]
+    return [result.elpd, result.p, result.se]
 
 
 @pytest.fixture(scope="module")
@@ -87,12 +82,12 @@ def test_refits_match_the_closed_form_and_compile_nothing(lik, idata):
     finally:
         jax.monitoring.unregister_event_duration_listener(listener)
     expected = exact(np.arange(5))[np.argsort(LABELS)]
-    assert list(pointwise(result)["subject"].values) == list("abcde")
-    assert_allclose(pointwise(result)[:4], expected[:4], atol=0.01)
-    assert_allclose(pointwise(result)[4], expected[4], atol=0.3)
+    assert list(result.elpd_i["subject"].values) == list("abcde")
+    assert_allclose(result.elpd_i[:4], expected[:4], atol=0.01)
+    assert_allclose(result.elpd_i[4], expected[4], atol=0.3)
     assert_array_equal(result.pareto_k.sel(subject=["c", "e"]), 0)
     assert not result.warning
-    assert totals(result)[0] == pytest.approx(pointwise(result).sum().item())
+    assert totals(result)[0] == pytest.approx(result.elpd_i.sum().item())
     assert_array_equal(idata.log_likelihood["marginal"], before)
     assert "elpd_loo" in str(result)
 
@@ -133,7 +128,7 @@ def test_one_person_is_left_out_of_counts_in_parts():
     lik = remarg.combine([part([0, 1], [3, 0]), part([2, 3, 4], [1, 2, 1])])
     idata = remarg.nuts(lik, seed=0)
     result = remarg.loo(lik, idata, seed=0)
-    assert_allclose(pointwise(result), exact(np.array([0, 0, 0, 2, 3, 3, 4])), atol=0.3)
+    assert_allclose(result.elpd_i, exact(np.array([0, 0, 0, 2, 3, 3, 4])), atol=0.3)
     assert result.pareto_k[3] == 0
 
 
@@ -152,7 +147,7 @@ def test_an_outlier_that_sets_the_variance_matches_a_grid():
     expected = special.logsumexp(joint) - special.logsumexp(joint - each, 1)
     lik = remarg.marginalize(studies, "u").bind()
     result = remarg.loo(lik, remarg.nuts(lik, seed=0), seed=0)
-    assert_allclose(pointwise(result), expected, atol=0.3)
+    assert_allclose(result.elpd_i, expected, atol=0.3)
     assert not result.warning
 
 
