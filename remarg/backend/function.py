@@ -180,9 +180,3 @@ def _closure(graph: Graph, op: Op) -> str:
     """Describe the data that a custom derivative closes over, since its rule bakes them in."""
     closed_over = op.inputs[: op.params["num_consts"]] if "call_jaxpr" in op.params else ()
     return jaxprs.describe([graph.values.get(var) for var in closed_over])
-
-
-def on_device(tree: Any) -> Any:
-    """Move a pytree's numpy arrays to the default device, even inside someone else's trace."""
-    with jax.core.eval_context():
-        return jax.tree.map(lambda x: jax.device_put(x) if isinstance(x, np.ndarray) else x, tree)

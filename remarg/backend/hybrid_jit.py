@@ -3,7 +3,8 @@
 XLA takes about 10 ms for each fused step, however small its arrays, and an adaptive integrator
 has hundreds of small steps round a few heavy ones. `hybrid_jit` takes a function, as `jax.jit`
 does. Outside any JAX transformation the function that it returns interprets the traced program in
-numpy, and compiles only what `kernel` has marked and what numpy cannot do.
+numpy, and compiles only what `kernel` has marked and what numpy cannot do. On an
+accelerator it compiles the whole, so that the data stay there.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -20,6 +21,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, jaxpr_as_fun
 from jax.sharding import get_abstract_mesh, use_abstract_mesh
 
 from remarg.backend import processes
+from remarg.backend.devices import devices_for, is_accelerator
 from remarg.errors import RemargError
 from remarg.ir import host, jaxprs, primitives
 from remarg.ir.jaxprs import type_of
@@ -268,9 +270,12 @@ def hybrid_jit(function: Callable[..., Any]) -> Callable[..., Any]:
         if is_traced(leaves):
             return whole(*args)
         leaves = [leaf if hasattr(leaf, "dtype") else np.asarray(leaf) for leaf in leaves]
+        device = device or devices_for(leaves)[0]
+        if is_accelerator(device):
+            with jax.core.eval_context(), jax.default_device(device):
+                return whole(*jax.tree.unflatten(tree, leaves))
         types = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
         with jax.core.eval_context(), np.errstate(all="ignore"):
-            device = device or jax.local_devices()[0]
             program, results = copy_context().run(_translate, function, tree, types, device)
             return results.unflatten(program(*leaves))
 

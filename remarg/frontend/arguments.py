@@ -14,7 +14,7 @@ import jax
 import numpy as np
 import pandas as pd
 
-from remarg.backend.function import on_device
+from remarg.backend.devices import on_device
 from remarg.ir.pytree import is_traced
 from remarg.ir.types import AnyArray
 

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from remarg.backend import function
+from remarg.backend.devices import on_device
 from remarg.errors import AccuracyError, StructureError
 from remarg.frontend.sites import Aspect
 from remarg.integrate.bordered import Design
@@ -300,9 +301,7 @@ class Plan:
         found = [pair for term in terms for pair in self._contributions(term)]
         contributions = tuple(each for each, _ in found)
         placed = self.placed({each.key: var for each, var in found})
-        return function.on_device(
-            Integrand(placed, self.integrators, contributions, tuple(self._absent()))
-        )
+        return on_device(Integrand(placed, self.integrators, contributions, tuple(self._absent())))
 
     def readout(self, terms: Sequence[int]) -> Readout:
         """Return some of the model's arrays as functions of these integrators' points."""
@@ -317,4 +316,4 @@ class Plan:
             }
 
         owners = tuple(dict(units(block)) for block in self._blocks[: len(self.integrators)])
-        return function.on_device(Readout(self._placed(terms), owners))
+        return on_device(Readout(self._placed(terms), owners))

@@ -17,7 +17,7 @@ from jax import lax
 from tqdm.auto import tqdm
 
 from remarg.backend import processes
-from remarg.backend.function import on_device
+from remarg.backend.devices import on_device, placed
 from remarg.errors import AccuracyError
 from remarg.frontend.sites import Key
 from remarg.integrate.integrator import Task
@@ -235,7 +235,7 @@ class EffectSampler:
         """Start compiling for parameters like these."""
         params = {name: np.stack([value] * self._length) for name, value in hard[0].items()}
         noise = self._noise(np.random.default_rng())
-        lowered = _block.lower(self._choose(hard, False), params, noise)
+        lowered = placed(_block.lower)(self._choose(hard, False), params, noise)
         return processes.in_background(lowered.compile)
 
     def __call__(self, draws: Draws, count: int, seed: Seed, bar: tqdm | None = None) -> Recovered:
@@ -250,7 +250,7 @@ class EffectSampler:
             # The last block repeats its last draw, so that all blocks share one compilation.
             index = np.minimum(firsts[number] + np.arange(length), count - 1)
             params = {name: values[index] for name, values in draws.items()}
-            block = _block(program, params, self._noise(rngs[number]))
+            block = placed(_block)(program, params, self._noise(rngs[number]))
             if results is None:
                 results = jax.tree.map(lambda a: np.empty((count, *a.shape[1:]), a.dtype), block)
             for whole, piece in zip(jax.tree.leaves(results), jax.tree.leaves(block), strict=True):

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from remarg.backend.function import on_device
+from remarg.backend.devices import on_device
 from remarg.frontend.sites import Aspect
 from remarg.integrate.fixed_rules import GaussHermite
 from remarg.integrate.integrator import DEFAULT_TOL, Integrator

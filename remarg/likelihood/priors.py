@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax import lax
 
+from remarg.backend.devices import placed
 from remarg.backend.function import Function
 from remarg.errors import StructureError
 from remarg.frontend.sites import Aspect, Kind
@@ -16,6 +17,7 @@ from remarg.likelihood.bound import BoundModel
 from remarg.likelihood.effect_sampler import Draws
 
 
+@placed
 @jax.jit
 def _at_each(function: Function, draws: Draws) -> Values:
     return lax.map(function, draws)

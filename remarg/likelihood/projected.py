@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 
 from remarg.backend import function
+from remarg.backend.devices import on_device
 from remarg.errors import StructureError
 from remarg.frontend.sites import Aspect
 from remarg.integrate.integrand import Integrand, Readout
@@ -94,7 +95,7 @@ def _project(general: Average, roles: Sequence[Role], terms: Sequence[int]) -> A
                 i: table.function({_PREDICTOR: var}, {i: table.terms[i].var})
                 for i, var in cuts.items()
             }
-            own = function.on_device((plan.integrand(), predictors, links))
+            own = on_device((plan.integrand(), predictors, links))
             return _Projected(*(getattr(general, f.name) for f in fields(general)), *own)
     return None
 

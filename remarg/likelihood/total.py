@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from remarg.backend.function import on_device
+from remarg.backend.devices import devices_for, on_device
 from remarg.backend.hybrid_jit import hybrid_jit
 from remarg.backend.processes import in_threads
 from remarg.integrate.rule import Rule, candidates
@@ -119,7 +119,7 @@ class Total:
         levels = 0 if parts.distributed else sum(part.levels for part in parts)
         self.size = max(parts.people, levels, 1)
         self._weights = None if weights is None else np.array(weights, float)
-        devices = jax.local_devices() if len(parts) > 1 else [None]
+        devices = devices_for(parts[0].integrals.marginal) if len(parts) > 1 else [None]
         self._devices = [devices[i % len(devices)] for i in range(len(parts))]
         self._space = on_device(space) if len(parts) == 1 else space
         chains = [part.integrals.marginal.integrators for part in parts]

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 
 from remarg.backend import function
+from remarg.backend.devices import on_device
 from remarg.backend.hybrid_jit import hybrid_jit
 from remarg.errors import AccuracyError, StructureError
 from remarg.frontend.sites import COORDINATES, Aspect, Kind, Support
@@ -40,7 +41,7 @@ def at_values(part: BoundModel, roles: Sequence[Role], names: Sequence[str]) -> 
         table = part.table
         owners = {i: o for i in table.numbers(roles) if (o := table.all_owners(i)).max() >= 0}
         given = part.traced.select(Aspect.VALUE, names)
-        return function.on_device(SubjectSums.of(table, owners, given))
+        return on_device(SubjectSums.of(table, owners, given))
 
     return part.cached(("values", tuple(roles), tuple(names)), make)
 

@@ -15,7 +15,8 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from numpyro.infer import NUTS
 
-from remarg.backend.function import Function, on_device
+from remarg.backend.devices import on_device, placed
+from remarg.backend.function import Function
 from remarg.frontend.sites import COORDINATES, Aspect, Key
 from remarg.likelihood.bound import BoundModel
 from remarg.likelihood.effect_sampler import Draws, EffectSampler
@@ -30,6 +31,7 @@ _TUNING_STEPS, _STEPS, _DEPTH = 30, 50, 5
 _Point = dict[Key, jax.Array]
 
 
+@placed
 @jax.jit
 def _moved(
     terms: Function, params: Draws, starts: _Point, spread: _Point, bits: jax.Array

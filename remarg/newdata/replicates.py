@@ -17,7 +17,7 @@ from jax import lax
 from numpyro import handlers
 from numpyro.primitives import Messenger
 
-from remarg.backend.function import on_device
+from remarg.backend.devices import on_device
 from remarg.backend.hybrid_jit import hybrid_jit
 from remarg.errors import RemargError, StructureError
 from remarg.frontend.arguments import as_array

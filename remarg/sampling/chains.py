@@ -17,6 +17,7 @@ from numpyro.infer.hmc import HMCState, hmc
 from numpyro.infer.util import ParamInfo
 
 from remarg.backend import processes
+from remarg.backend.devices import placed
 from remarg.ir.types import AnyArray
 from remarg.sampling.potential import DistributedPotential, Potential
 
@@ -87,6 +88,7 @@ def _block(potential: Potential, state: State, step: float, seed: AnyArray) -> t
 _compiled = jax.jit(_block, compiler_options=processes.COMPILER_OPTIONS)
 
 
+@placed
 def compile_ahead(potential: Potential, state: State) -> Future:
     """Start compiling, before several threads would each set about it."""
     if isinstance(potential, DistributedPotential):
@@ -101,7 +103,7 @@ def advance(
     """Run every chain for one block. Return their states, and their draws by chain and draw."""
     seeds = rng.integers(2**32, size=(len(states), 2), dtype=np.uint32)
     distributed = isinstance(potential, DistributedPotential)
-    block = _block if distributed else _compiled
+    block = _block if distributed else placed(_compiled)
 
     def run(i: int) -> tuple[State, Draws]:
         with jax.disable_jit(distributed):
