@@ -45,3 +45,20 @@ def test_every_public_name_is_in_the_reference():
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\(([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.slow
+def test_a_saved_fit_and_posterior_serve_in_a_new_process(tmp_path):
+    first, *_, last = blocks(ROOT / "docs" / "recipes.md", "python")
+    model, show = first[: first.index("fit = ")], "print(*{}.params['beta'])"
+    saving, opening = last.split("lik = ")
+    runs = [
+        f"{first}\n{saving}\n{show.format('fit')}",
+        f"{model}\nimport arviz as az\nlik = {opening[: opening.index('print')]}\n"
+        f"assert table.notna().all().all()\n{show.format('again')}",
+    ]
+    saved, opened = (
+        subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
+        for code in runs
+    )
+    assert words([opened]) == pytest.approx(words(saved.splitlines()[-1:]), abs=1e-3)

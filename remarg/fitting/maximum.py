@@ -15,6 +15,7 @@ from remarg.fitting.convergence import NEAR, approach, finish, repeat
 from remarg.fitting.estimates import Estimates, jacobian
 from remarg.fitting.objective import MOST_NAMED, Objective
 from remarg.fitting.restarts import Restarts
+from remarg.fitting.restricted import Restricted
 from remarg.fitting.result import Fit, Method
 from remarg.fitting.search import CLOSE, NotFinite, Search
 from remarg.fitting.starts import prior_centre, rough_searches
@@ -160,15 +161,16 @@ def fit(
     if robust:
         root = _sandwich(search)
     elif objective.restricted:
-        root = objective.restricted.decoupled(point, root)
+        root = Restricted.of_mean(objective.total, fixed, point.z, search.free).decoupled(
+            point, root
+        )
     estimates = Estimates(
         part, names, point.z, root, search.at_boundary, lik.parts.per_part, search.limits
     )
     _refuse_separation(estimates)
     value = float(point.log_likelihood)
-    return Fit(
-        lik, "REML" if fixed else method, value, robust, estimates, search.working_rule, fixed
-    )
+    error, rule = objective.total.error(point), search.working_rule
+    return Fit(lik, "REML" if fixed else method, value, error, robust, estimates, rule, fixed)
 
 
 def objective_of(lik: Likelihood, space: Space, method: Method, reml: tuple[str, ...]) -> Objective:

@@ -24,6 +24,8 @@ from remarg.likelihood.total import Total
 
 Method = Literal["ML", "REML", "MAP", "plug-in", "complete-data"]
 
+_SHOWN_ERROR = 1e-3  # a smaller one would not reach the log likelihood's last printed digit
+
 
 def quantile(level: float) -> float:
     """Return the normal quantile for a two-sided interval."""
@@ -51,6 +53,8 @@ class Fit:
         What was maximised.
     log_likelihood : float
         At the estimates, without the priors. Under REML, the restricted log likelihood.
+    error : float
+        The estimated bound on the error of `log_likelihood`. It is NaN under a fixed `rule`.
     robust : bool
         Whether the standard errors are the cluster-robust (sandwich) ones.
     reml : tuple of str
@@ -84,6 +88,7 @@ class Fit:
     likelihood: Likelihood
     method: Method
     log_likelihood: float
+    error: float
     robust: bool
     estimates: Estimates
     working_rule: Rule
@@ -320,9 +325,11 @@ class Fit:
         return self._table(flat, labels, level)
 
     def _heading(self) -> list[str]:
+        error = f" ± {self.error:.2g}" if self.error > _SHOWN_ERROR else ""
         return [
             f"{self.method} fit: {'; '.join(self.likelihood.parts.describe())}",
-            f"log likelihood {self.log_likelihood:.3f}, AIC {self.aic:.1f}, BIC {self.bic:.1f}",
+            f"log likelihood {self.log_likelihood:.3f}{error}, "
+            f"AIC {self.aic:.1f}, BIC {self.bic:.1f}",
         ]
 
     def __repr__(self) -> str:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from remarg.fitting.estimates import Estimates, jacobian
-from remarg.fitting.restricted import Restricted, coefficients
+from remarg.fitting.restricted import Restricted
 from remarg.likelihood.total import Total
 
 
@@ -30,7 +30,8 @@ class Satterthwaite(NamedTuple):
     @classmethod
     def of(cls, total: Total, estimates: Estimates, reml: Iterable[str]) -> Satterthwaite:
         """Differentiate at estimates whose root is from `Restricted.decoupled`."""
-        fixed, rule = coefficients(total, reml), total.rules[-1]
+        restricted = Restricted.of_mean(total, reml, estimates.z, estimates.at_boundary == 0)
+        fixed, rule = restricted.fixed, total.rules[-1]
         own, rest = np.hsplit(estimates.root, [fixed.sum()])
         # Each column costs evaluations, so take a root with one for each free variance parameter.
         free = np.flatnonzero(rest.any(axis=1))
@@ -38,7 +39,7 @@ class Satterthwaite(NamedTuple):
         variances[free] = np.linalg.qr(rest[free].T).R.T
         if not len(free):
             return cls(np.zeros((fixed.sum(), fixed.sum(), 0)))
-        restricted, top = Restricted(total, fixed), total(estimates.z, rule)
+        top = total(estimates.z, rule)
 
         def information(z: np.ndarray) -> np.ndarray:
             return restricted.information(total(z, rule, top), rule, own[fixed])

@@ -20,6 +20,7 @@ from remarg.backend.hybrid_jit import hybrid_jit
 from remarg.backend.processes import in_threads
 from remarg.integrate.rule import Rule, candidates
 from remarg.ir.pytree import form, record
+from remarg.likelihood.bound import BoundModel
 from remarg.likelihood.hazards import check_hazards
 from remarg.likelihood.marginal import Evaluation, Marginal
 from remarg.likelihood.parameters import Space
@@ -61,6 +62,11 @@ def _evaluate(
 
     value, pull, (total, result) = jax.vjp(log_density, z, has_aux=True)
     return result, jnp.concatenate([jnp.stack([value, total]), pull(slope)[0]])
+
+
+def _total_error(part: BoundModel, result: Evaluation) -> float:
+    counted = (multipliers := part.integrals.multipliers) > 0
+    return multipliers[counted] @ result.error[counted]
 
 
 @record
@@ -145,10 +151,8 @@ class Total:
             return _evaluate(marginal, self._space, z, *settings, device=device)
 
         result, sums = part.integrals.run(evaluate, rule.verify, device)
-        counted = (multipliers := part.integrals.multipliers) > 0
-        failures = np.count_nonzero(counted & ~result.ok)
-        error = multipliers[counted] @ result.error[counted] if rule.verify else 0
-        return result, np.append([failures, error], sums)
+        failures = np.count_nonzero((part.integrals.multipliers > 0) & ~result.ok)
+        return result, np.append([failures, _total_error(part, result) if rule.verify else 0], sums)
 
     def __call__(
         self, z: np.ndarray, rule: Rule, near: Point | None = None, gradient: bool = True
@@ -192,6 +196,16 @@ class Total:
         for part, result in zip(self.parts, point.details, strict=True):
             part.require(result.ok | (part.subjects.multipliers == 0), result.error)
             check_hazards(part, self.space.params(point.z), result.centre)
+
+    def error(self, point: Point) -> float:
+        """Return the sum of the subjects' estimated errors at a verified point.
+
+        It is NaN under a fixed rule, whose distance from the integral nothing measures.
+        """
+        if self.parts[0].options.rule is not None:
+            return np.nan
+        pairs = zip(self.parts, point.details, strict=True)
+        return float(self.parts.add_up(sum(_total_error(part, result) for part, result in pairs)))
 
     def contributions(self, point: Point) -> tuple[np.ndarray, np.ndarray]:
         """Return the independent terms of the total, and what each one's square counts for."""

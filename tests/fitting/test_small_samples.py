@@ -127,3 +127,28 @@ def test_coverage(clusters):
         if icc == 0.2:
             for one in y[[df.argmin(), df.argmax()]]:  # with a variance above 0, and at 0
                 assert_anova(fit_trial(one), one)
+
+
+@pytest.mark.parametrize("law", [dist.Normal, dist.LogNormal])
+def test_a_nonlinear_parameter_of_the_mean_is_not_taken_as_known(law):
+    t = np.arange(6.0)
+
+    def decay(y):
+        b = sample("b", dist.Normal().expand([2]))
+        rate = sample("rate", dist.Exponential())
+        sd = sample("sd", dist.HalfNormal().expand([2]))
+        u = sample("u", dist.Normal(b[0], sd[0]).expand([len(y), 1]))
+        sample("y", law(u + b[1] * jnp.exp(-rate * t), sd[1]), obs=y)
+
+    rng = np.random.default_rng(0)
+    y = 3 * np.exp(-0.4 * t) + rng.normal(0, 0.3, (8, 1)) + rng.normal(0, 0.2, (8, 6))
+    outcomes = y if law is dist.Normal else np.exp(y)
+    fit = remarg.fit_ml(remarg.marginalize(decay, "u").bind(outcomes), reml="b")
+    # Generalised least squares on the mean's slopes, as in nlme, at the fitted variances.
+    b, rate, sd = (fit.params[name] for name in ("b", "rate", "sd"))
+    slopes = np.c_[np.ones(6), np.exp(-rate * t), -b[1] * t * np.exp(-rate * t)]
+    information = 8 * slopes.T @ np.linalg.solve(sd[0] ** 2 + sd[1] ** 2 * np.eye(6), slopes)
+    table = fit.summary()
+    assert_allclose(table["se"].iloc[:3], np.sqrt(np.diag(np.linalg.inv(information))), rtol=0.02)
+    # The rate is estimated within subjects, from 48 rows less 8 subjects and 2 parameters.
+    assert table.loc["rate", "df"] == pytest.approx(38, abs=2)
