@@ -98,6 +98,12 @@ class Function:
         return prod(largest) if plain and prod(largest) == max(largest, default=1) else np.inf
 
     @property
+    def largest_varying(self) -> int:
+        """The size of the largest array that a step makes."""
+        made = (var for op in self.code.ops for var in op.outputs)
+        return max((prod(self.code.kinds[var].shape) for var in made), default=0)
+
+    @property
     def reverse_only(self) -> bool:
         """Whether a step, such as an ODE solver, has no forward-mode derivative."""
         names = {"custom_vjp_call"}

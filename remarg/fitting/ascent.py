@@ -17,6 +17,7 @@ ROUGH_GAIN, USUAL_GAIN, FINE_GAIN = 1e-2, 1e-3, 1e-7
 MOST_STEPS = 200  # after which a new curvature helps more than further steps do
 _PATIENCE = 8  # evaluations without progress before a line search is given up
 _LEAST_STRIDE = 1e-3  # standard errors, so that a start with no gradient still has a scale
+_MOST_DENSE, _MEMORY = 200, 50  # scipy's dense update takes the cube of the parameters in time
 
 
 class _Finished(Exception):
@@ -60,7 +61,11 @@ def ascend(
     if root.shape[1]:
         with suppress(_Finished), np.errstate(all="ignore"):
             # A whitened gradient g leaves g**2 / 2 to gain, and this `gtol` keeps that well below.
-            options = {"maxiter": most, "gtol": stride * np.sqrt(gain) / 4}
-            options["hess_inv0"] = np.eye(root.shape[1]) / stride**2
-            minimize(loss, np.zeros(root.shape[1]), jac=True, callback=progress, options=options)
+            gtol, origin = stride * np.sqrt(gain) / 4, np.zeros(root.shape[1])
+            if len(origin) > _MOST_DENSE:
+                method, options = "L-BFGS-B", {"maxcor": _MEMORY, "ftol": 0.0}
+            else:
+                method, options = "BFGS", {"hess_inv0": np.eye(len(origin)) / stride**2}
+            options |= {"maxiter": most, "gtol": gtol}
+            minimize(loss, origin, jac=True, method=method, callback=progress, options=options)
     return best

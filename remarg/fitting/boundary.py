@@ -23,6 +23,10 @@ _RELEASE = 3 * _LOSS  # the gain that frees it again; it is larger, so that the 
 _INWARD_FALL, _OUTWARD_FALL = 0.5, 10 * _LOSS  # end a scan; going in, a peak may lie past a dip
 _RISE = 1e-3  # a change in the objective that is no rounding, and no remnant of a search
 _BACK = 0.1 / 3.0 ** np.arange(8)  # ever smaller fractions of a coordinate, to find a level move
+# The gains of a profile are a geometric series if their ratio is below the first of these, and
+# changes by less than the second. The sum is then right to 1e-3 if it is below the third.
+_MOST_RATIO, _SAME_RATIO, _MOST_REMAINING = 0.7, 0.02, 0.05
+_CEILING_GROWTH = 1.3
 
 
 class _Scan(NamedTuple):
@@ -102,22 +106,13 @@ def hold_at_limit(search: Search, flat: np.ndarray) -> bool:
     one coordinate finds the limit. Tell whether it is held. It is not if the profile is as high at
     0, or falls farther out: then the data do not identify the coordinate.
     """
-    objective, point, free = search.objective, search.point, search.free
+    point, free = search.point, search.free
     if not (flat & free).any():
         return False
     j = int(np.argmax(np.where(flat & free, np.abs(point.z), -1)))
-    others = objective.axes[:, free & (np.arange(len(free)) != j)]
 
     def profiled(multiple: float) -> Point:
-        # A coordinate can be fixed exactly, so this needs none of the penalty in `profile`.
-        z = point.z.copy()
-        z[j] *= multiple
-        if not np.isfinite((start := search.at(z)).value):
-            return start
-        root = measure(objective, search.rule, start, others, rescale=True).root
-        # A flat direction has a huge column, so keep each step within the coordinates' own sizes.
-        root = root / np.maximum(1, np.abs(root / (1 + np.abs(point.z))[:, None]).max(axis=0))
-        return ascend(partial(objective, rule=search.rule), objective.size, start, root, FINE_GAIN)
+        return _profiled(search, j, multiple * point.z[j], point.z)
 
     if not profiled(0).value < point.value - _RISE:
         return False
@@ -126,7 +121,50 @@ def hold_at_limit(search: Search, flat: np.ndarray) -> bool:
             break
     if not (outer := profiled(1 + back)).value > point.value - _LOSS:
         return False
-    search.point, search.limits[j] = outer, inner.z - outer.z
-    search.at_boundary[j] = np.sign(point.z[j])
-    search.forget_curvature(np.minimum(search.curvature.conditional_errors, 1 + np.abs(point.z)))
+    _hold(search, j, inner, outer)
     return True
+
+
+def hold_at_ceiling(search: Search) -> bool:
+    """Deal with a costly coordinate that has come near its ceiling; tell whether one had.
+
+    If its profile rises by ever smaller steps in a constant ratio, the rest of the rise is a
+    geometric series, and it is held. Otherwise the ceiling is raised.
+    """
+    objective, z = search.objective, search.point.z
+    pressing = objective.costly & search.free & (z > objective.ceiling - 1)
+    if not pressing.any():
+        return False
+    j, points = int(np.argmax(np.where(pressing, z, -np.inf))), [search.point]
+    for back in range(4):
+        points.append(_profiled(search, j, z[j] - back, points[-1].z))
+    gains = -np.diff([point.value for point in points[1:]])
+    ratio, earlier = gains[:2] / np.maximum(gains[1:], LEVEL)
+    geometric = np.all(gains > 0) and ratio < _MOST_RATIO and abs(ratio - earlier) < _SAME_RATIO
+    if geometric and (remaining := gains[0] * ratio / (1 - ratio)) < _MOST_REMAINING:
+        _hold(search, j, points[2], points[1])
+        search.remaining += remaining
+    else:
+        objective.ceiling *= _CEILING_GROWTH
+    return True
+
+
+def _profiled(search: Search, j: int, value: float, z: np.ndarray) -> Point:
+    """Maximise from `z` over the other free coordinates, with one fixed at a value."""
+    # A coordinate can be fixed exactly, so this needs none of the penalty in `profile`.
+    objective, is_fixed = search.objective, np.arange(len(z)) == j
+    if not np.isfinite((start := search.at(np.where(is_fixed, value, z))).value):
+        return start
+    others = objective.axes[:, search.free & ~is_fixed]
+    root = measure(objective, search.rule, start, others, rescale=True).root
+    # A flat direction has a huge column, so keep each step within the coordinates' own sizes.
+    root = root / np.maximum(1, np.abs(root / (1 + np.abs(z))[:, None]).max(axis=0))
+    return ascend(partial(objective, rule=search.rule), objective.size, start, root, FINE_GAIN)
+
+
+def _hold(search: Search, j: int, inner: Point, outer: Point) -> None:
+    """Hold a coordinate at the outer of two points of its profile, on the way to infinity."""
+    sizes = 1 + np.abs(search.point.z)
+    search.point, search.limits[j] = outer, inner.z - outer.z
+    search.at_boundary[j] = np.sign(outer.z[j])
+    search.forget_curvature(np.minimum(search.curvature.conditional_errors, sizes))

@@ -12,20 +12,21 @@ import numpy as np
 
 from remarg.errors import FitError
 from remarg.fitting.ascent import USUAL_GAIN
-from remarg.fitting.boundary import update_boundaries
+from remarg.fitting.boundary import hold_at_ceiling, update_boundaries
 from remarg.fitting.curvature import TINY, Curvature
 from remarg.fitting.identification import hold_flat_coordinate, misfit, update_curvature
-from remarg.fitting.search import CLOSE, NEAR_STEPS, Search
+from remarg.fitting.search import CLOSE, MANY, NEAR_STEPS, Search
 from remarg.integrate.rule import Rule, cheapest
 
 NEAR = 0.05  # from here, one Newton step on a good curvature reaches the optimum
 _CLOSER = CLOSE / 3  # aimed at on a cheap rule, to leave room for that rule's error
-_EXTRAPOLATED = 0.1  # a last Newton step as short as this may be taken without an evaluation
+EXTRAPOLATED = 0.1  # a last Newton step as short as this may be taken without an evaluation
 _WIDE_TOL = 1e-4  # from this tolerance, the rule's error is as large as that of such a step
 _ROUNDS = 30  # a search that needs more is going nowhere
 _SADDLE = -1e-3  # a relative curvature that is negative beyond the error of the differences
 # Within this distance, an ascent stands in for the last Newton steps, and so runs to this gain.
 _LAST_STEPS, _LAST_GAIN = 0.1, 1e-8
+_MANY_GAIN = 1e-4  # leaves an ascent about a hundredth of a standard error short
 _STALLED = 1e-6  # a round that gains less has met a maximum or a flat direction
 _UNSETTLED = 0.3  # of the longest step: the coordinates that a failure to converge names
 
@@ -39,6 +40,7 @@ _SAME_CURVATURE, _SAME_GRADIENT = 1e-3, 1e-4
 _SMALL_SHIFT, _LARGE_SHIFT = 4, 10
 _CHEAP_TRIES = 3  # rules that are tried in place of a verified gradient, which costs more
 _GOOD_MISFIT = 0.008  # keeps the standard errors right to under 1%
+_NEARBY = 0.02  # standard errors; over so short a move, only the curvature at the point shows
 _SETTLED = 30  # a curvature that changes by a larger factor was taken along poor directions
 
 # From the fit to like data: the gain of the ascent, and the most that an estimate may move.
@@ -48,9 +50,15 @@ _REPEAT_GAIN, _REPEAT_MOVE = 1e-4, 4
 def approach(search: Search, close: float) -> None:
     """Ascend until the Newton step is within `close`, on this rule or, if stuck, a finer one."""
     cost = search.objective.rules.index
+    if len(search.point.z) >= MANY and search.unscaled:
+        # So that the first curvature is taken at the optimum, and can be the last.
+        _leave_rough_rules(search)
+        search.ascend(_MANY_GAIN)
     for attempt in range(_ROUNDS):
         if attempt or not search.objective.is_large:
             _leave_rough_rules(search)
+        if hold_at_ceiling(search):
+            search.ascend(USUAL_GAIN)
         before = search.point.value
         search.curvature_rule = max(search.curvature_rule, search.rule, key=cost)
         update_curvature(search)
@@ -75,7 +83,7 @@ def approach(search: Search, close: float) -> None:
 def finish(search: Search) -> None:
     """Converge on a rule that is fine enough, be sure of the curvature there, and verify."""
     extrapolates = search.objective.is_large or search.objective.rules[-1].tol >= _WIDE_TOL
-    close, enough = (NEAR, _EXTRAPOLATED) if extrapolates else (_CLOSER, CLOSE)
+    close, enough = (NEAR, EXTRAPOLATED) if extrapolates else (_CLOSER, CLOSE)
     for _ in range(_ROUNDS):
         while not search.rule.verify and _shift_on_refining(search) > _SMALL_SHIFT * close:
             if not search.newton(_LARGE_SHIFT * close):
@@ -84,7 +92,7 @@ def finish(search: Search) -> None:
             approach(search, close)
             continue
         search.working_rule = search.rule
-        if _curvature_holds(search) and _verify(search, enough):
+        if _curvature_holds(search) and verify(search, enough):
             return
     raise _unconverged(search)
 
@@ -138,8 +146,12 @@ def _on_curvature_rule(search: Search) -> Iterator[None]:
 def _curvature_holds(search: Search) -> bool:
     """Confirm the curvature at this point, or else measure it again; tell whether it is final."""
     with _on_curvature_rule(search):
-        if search.objective.is_large and misfit(search) <= _GOOD_MISFIT:
+        if search.objective.is_large and misfit(search, 1.0) <= _GOOD_MISFIT:
             return True
+        # Among many parameters, some are always too weak to be quadratic so far out.
+        holds = len(search.point.z) >= MANY and misfit(search, _NEARBY) <= _GOOD_MISFIT
+    if holds:
+        return _is_maximum(search)
     # The curvature changes from place to place, so it must be taken at the optimum itself.
     search.newton(_CLOSER)
     with _on_curvature_rule(search):
@@ -157,7 +169,12 @@ def _is_maximum(search: Search) -> bool:
     return not held
 
 
-def _verify(search: Search, close: float) -> bool:
+def same_gradient(gap: float, size: float) -> bool:
+    """Tell whether two rules whose values differ by `gap` may be taken to have one gradient."""
+    return bool(abs(gap) < _SAME_GRADIENT * np.sqrt(size))
+
+
+def verify(search: Search, close: float) -> bool:
     """Replace the point by a verified one; tell whether that is still `close` to the optimum."""
     objective, rough, length = search.objective, search.point, search.curvature.length
     *cheap_rules, verified = rules = objective.rules_from(search.rule)
@@ -166,7 +183,7 @@ def _verify(search: Search, close: float) -> bool:
         truth = objective(rough.z, verified, rough, gradient=False)
         for rule in cheap_rules[:_CHEAP_TRIES]:
             cheap = rough if rule == search.rule else objective(rough.z, rule, rough)
-            right = abs(truth.value - cheap.value) < _SAME_GRADIENT * np.sqrt(objective.size)
+            right = same_gradient(truth.value - cheap.value, objective.size)
             if right and length(cheap.gradient) < close:
                 search.point = replace(truth, gradient=cheap.gradient)
                 return True

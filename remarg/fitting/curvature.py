@@ -40,6 +40,12 @@ class Curvature(NamedTuple):
     root: np.ndarray
     eigenvalues: np.ndarray = np.zeros(0)
 
+    @classmethod
+    def of(cls, columns: np.ndarray, information: np.ndarray) -> Curvature:
+        """Return the curvature that a negative Hessian along some columns implies."""
+        values, vectors = np.linalg.eigh((information + information.T) / 2)
+        return cls(columns @ vectors / np.sqrt(np.maximum(np.abs(values), _FLAT)), values)
+
     @property
     def definite(self) -> bool:
         return bool(np.all(self.eigenvalues > _FLAT))
@@ -131,5 +137,4 @@ def measure(
     if rescale:
         scale = np.maximum(np.abs(np.diag(hessian)), _FLAT) ** -0.5
         columns, hessian = columns * scale, hessian * scale * scale[:, None]
-    values, vectors = np.linalg.eigh((hessian + hessian.T) / 2)
-    return Curvature(columns @ vectors / np.sqrt(np.maximum(np.abs(values), _FLAT)), values)
+    return Curvature.of(columns, hessian)

@@ -9,7 +9,7 @@ import numpy as np
 from remarg.errors import FitError
 from remarg.fitting.boundary import WEAK, hold_at_limit
 from remarg.fitting.curvature import TINY, measure
-from remarg.fitting.search import CLOSE, Search
+from remarg.fitting.search import CLOSE, MANY, Search
 
 _MOST_INFLATION = 3e7  # its square is near 1 / epsilon, so the correlation matrix is singular
 _INFLATED = 0.01  # of the largest inflation: the coordinates that share in that singularity
@@ -67,9 +67,9 @@ def _flat_coordinates(search: Search) -> np.ndarray | None:
     """Flag the coordinates of a direction whose measured curvature is an artefact, if any."""
     point, curvature, bounded = search.point, search.curvature, search.bounded
     root, errors = curvature.root, curvature.errors
-    if not root.size or misfit(search) < _QUADRATIC:
+    if not (suspects := _suspects(search)).any():
         return None
-    for j in np.flatnonzero((errors > 0) & ~bounded):
+    for j in np.flatnonzero(suspects & ~bounded):
         way = root @ root[j] / errors[j]  # one standard error of j, and the others given it
         if np.abs(way[bounded]).max(initial=0) > _MOST_BOUNDED_MOVE:
             way = np.where(bounded, 0, way)
@@ -83,7 +83,8 @@ def _flat_coordinates(search: Search) -> np.ndarray | None:
         # A curved ridge has a curvature that comes only from the steps' length, or from the
         # distance to its crest. A true one stays the same when both shrink.
         search.newton(_EXACT)
-        finer = measure(search.objective, search.rule, search.point, root, fineness=_FINER)
+        ways = root @ np.linalg.qr(root[suspects].T).Q
+        finer = measure(search.objective, search.rule, search.point, ways, fineness=_FINER)
         wild = bounded & (errors > _UNIDENTIFIED)
         if not finer.agrees(2) or wild.any():
             way = finer.root[:, 0 if finer.eigenvalues[0] <= 1 / 2 else -1]
@@ -92,23 +93,52 @@ def _flat_coordinates(search: Search) -> np.ndarray | None:
     return None
 
 
-def misfit(search: Search) -> float:
-    """Return how wrongly the curvature predicts the gradient about one standard error away.
+def _suspects(search: Search) -> np.ndarray:
+    """Flag the free coordinates along which the objective may be far from quadratic."""
+    root, errors = search.curvature.root, search.curvature.errors
+    if (gaps := _gradient_gaps(search, 1.0)) is None:
+        return errors > 0
+    if len(errors) < MANY:
+        return (errors > 0) & (_largest(gaps) >= _QUADRATIC)
+    # Each coordinate costs evaluations. A flat direction is mispredicted if it is one coordinate's,
+    # and inflates the errors if it is shared.
+    suspects = np.abs(gaps @ root.T).max(axis=0) > _QUADRATIC * errors
+    suspects[np.argmax(search.curvature.inflation)] = True
+    return suspects & (errors > 0)
 
-    This costs two gradients, where a new curvature costs one for each parameter. It is infinite
-    unless the objective is well determined, and so can be taken to be quadratic.
+
+def _gradient_gaps(search: Search, reach: float) -> np.ndarray | None:
+    """Return the curvature's relative errors in the gradient, `reach` standard errors either way.
+
+    They are along the root's columns. There are none unless the objective is well determined, and
+    so can be taken to be quadratic.
     """
     root, errors = search.curvature.root, search.curvature.errors
     if not root.size or np.any(errors[search.bounded] > WEAK):
-        return np.inf
+        return None
     # Every parameter moves, and by uneven amounts, so that errors do not cancel. The cosine turns
     # by the golden angle, and so never repeats.
     free = errors > 0
-    move = (1 + 0.3 * np.cos(2.4 * np.arange(free.sum()))) / errors[free] @ root[free]
+    turns = np.cos(2.4 * np.arange(free.sum()))
+    # Many moves of one sign would add up to a long one, of an intercept for instance.
+    signs = 1 if len(errors) < MANY else np.sign(turns)
+    move = signs * (1 + 0.3 * turns) / errors[free] @ root[free]
     move *= np.sqrt(len(move)) / np.linalg.norm(move)
-    behind, ahead = (search.at(search.point.z + sign * root @ move) for sign in (-1, 1))
+    behind, ahead = (search.at(search.point.z + t * root @ move) for t in (-reach, reach))
     if not np.isfinite(behind.value + ahead.value):
-        return np.inf
+        return None
     here = search.point.gradient
-    gaps = np.array([behind.gradient - here, here - ahead.gradient]) @ root - move
+    return np.array([behind.gradient - here, here - ahead.gradient]) @ root / reach - move
+
+
+def _largest(gaps: np.ndarray) -> float:
     return float(np.abs(np.append(gaps.mean(axis=0), gaps / _ASYMMETRY)).max())
+
+
+def misfit(search: Search, reach: float) -> float:
+    """Return how wrongly the curvature predicts the gradient `reach` standard errors away.
+
+    This costs two gradients, where a new curvature costs one for each parameter.
+    """
+    gaps = _gradient_gaps(search, reach)
+    return np.inf if gaps is None else _largest(gaps)

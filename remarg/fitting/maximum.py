@@ -17,8 +17,10 @@ from remarg.fitting.objective import MOST_NAMED, Objective
 from remarg.fitting.restarts import Restarts
 from remarg.fitting.restricted import Restricted
 from remarg.fitting.result import Fit, Method
+from remarg.fitting.scaling_up import scaled_up
 from remarg.fitting.search import CLOSE, NotFinite, Search
 from remarg.fitting.starts import prior_centre, rough_searches
+from remarg.fitting.whitened import whitened_search
 from remarg.frontend.call import unknown_site
 from remarg.frontend.sites import FITTED, Support
 from remarg.likelihood import form
@@ -30,6 +32,7 @@ from remarg.likelihood.total import Total
 
 _NEAR_IF_LARGE = 2.0  # standard errors; a large objective is still quadratic that far out
 _NEGLIGIBLE_STEP = CLOSE / 10  # standard errors; a shorter last step is not worth taking
+_CEILING = 8.0  # above the start, on a log scale: sums over some thousands of counts are quick
 _PROBES = (1e-9, 0.1)  # moves off the start, where a gradient may vanish by symmetry alone
 
 
@@ -55,9 +58,12 @@ def _require_influence(objective: Objective, z: np.ndarray) -> None:
         )
 
 
-def _refuse_separation(estimates: Estimates) -> None:
-    """Refuse a fit in which half of the estimates are infinite, unless they are logs of sds."""
-    if not (running := set(estimates.limits)):
+def _refuse_separation(estimates: Estimates, costly: np.ndarray) -> None:
+    """Refuse a fit in which half of the estimates are infinite, if that is for separation.
+
+    It is not if they are logs of sds, or the `costly` parameters of a count's law.
+    """
+    if not (running := set(estimates.limits) - set(np.flatnonzero(costly).tolist())):
         return
     start = starting_point(estimates.part, estimates.space)
     for covariance in covariances(estimates.part, estimates.space, start):
@@ -71,22 +77,58 @@ def _refuse_separation(estimates: Estimates) -> None:
         )
 
 
+def _converged(search: Search, restarts: Restarts, start: np.ndarray, close: float) -> Search:
+    """Take a rough search to the highest maximum."""
+    awkward = restarts.awkward(start) or restarts.awkward(search.point.z)
+    if not awkward:
+        search = restarts.whitened(search)
+        approach(search, close)
+    if awkward := awkward or restarts.awkward(search.point.z):
+        search, finished = whitened_search(search, awkward)
+        if finished:
+            return search
+        approach(search, close)
+    search = restarts.highest(search, close)
+    finish(search)
+    return search
+
+
+def _searched(objective: Objective, z: np.ndarray, centre: np.ndarray | None, tries: int) -> Search:
+    """Return a finished search from `z`: by way of a subsample, if the subjects are many."""
+    restarts, close = Restarts(objective.total, z), _NEAR_IF_LARGE if objective.is_large else NEAR
+    sample = _on_subsample(objective, z, centre, tries)
+    if sample and not restarts.awkward(sample.point.z):
+        search, finished = scaled_up(sample, objective)
+        return search if finished else _converged(search, restarts, sample.point.z, close)
+    search = rough_searches(objective, z, tries, centre)[0]
+    if not search.point.gradient.all():
+        _require_influence(objective, z)
+    return _converged(search, restarts, z, close)
+
+
+def _on_subsample(
+    objective: Objective, z: np.ndarray, centre: np.ndarray | None, tries: int
+) -> Search | None:
+    """Return a finished search of a subsample, if there is one and its maximum is an inner one."""
+    if (total := objective.total.subsample()) is None:
+        return None
+    # A sample may lack a rare level, or be separated where the whole is not.
+    with suppress(FitError):
+        search = _searched(Objective(total, objective.reml), z, centre, tries)
+        return search if search.free.all() else None
+    return None
+
+
 def _maximise(
     objective: Objective, start: object = None, progress_bar: bool | None = False
 ) -> Search:
     """Return a finished search, or raise `FitError` or `AccuracyError`."""
     total, space = objective.total, objective.space
     z, tries = starting_point(objective.part, space, start), form.starts(objective.part)
-    restarts, close = Restarts(total, z), _NEAR_IF_LARGE if objective.is_large else NEAR
+    objective.ceiling = _CEILING + z[objective.costly].max(initial=0)
     objective.bar = progress("fitting", progress_bar)
     try:
-        search = rough_searches(objective, z, tries, prior_centre(space) if tries > 1 else None)[0]
-        if not search.point.gradient.all():
-            _require_influence(objective, z)
-        search = search if start else restarts.whitened(search)
-        approach(search, close)
-        search = restarts.highest(search, close)
-        finish(search)
+        search = _searched(objective, z, prior_centre(space) if tries > 1 else None, tries)
     except NotFinite as failure:
         _require_influence(objective, z)
         total.require(failure.point)
@@ -167,8 +209,8 @@ def fit(
     estimates = Estimates(
         part, names, point.z, root, search.at_boundary, lik.parts.per_part, search.limits
     )
-    _refuse_separation(estimates)
-    value = float(point.log_likelihood)
+    _refuse_separation(estimates, objective.costly)
+    value = float(point.log_likelihood + search.remaining)
     error, rule = objective.total.error(point), search.working_rule
     return Fit(lik, "REML" if fixed else method, value, error, robust, estimates, rule, fixed)
 

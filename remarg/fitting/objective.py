@@ -33,11 +33,15 @@ class Objective:
         the objective is nearly quadratic.
     bounded
         Which coordinates are on a log or logit scale, through a constraint or in the model itself.
+    costly, ceiling
+        The coordinates that make an evaluation dearer as they grow, and the value past which they
+        count as out of bounds, until a search has a reason to raise it.
     bar
         A progress bar that counts the evaluations, if one is wanted.
     """
 
     def __init__(self, total: Total, reml: Sequence[str] = ()) -> None:
+        self.reml = reml
         self.total, self.space, self.part = total, total.space, total.parts[0]
         if (count := len(self.space.sites)) > _MOST_PARAMETERS:
             largest, _ = max(self.space.layout, key=lambda entry: prod(entry[1]))
@@ -50,12 +54,16 @@ class Objective:
         logs = np.isin(self.space.sites, form.log_scales(self.part))
         self.bounded = self.space.bounded(self.part) | logs
         self.restricted = Restricted(total, np.isin(self.space.sites, reml)) if reml else None
+        self.costly = np.isin(self.space.sites, form.count_parameters(self.part))
+        self.ceiling = np.inf
         self.bar: tqdm | None = None
 
     def __call__(
         self, z: np.ndarray, rule: Rule, near: Point | None = None, gradient: bool = True
     ) -> Point:
         """Evaluate at `z`. The integrators start from what they found at the point `near`."""
+        if np.any(z[self.costly] > self.ceiling):
+            return Point.outside(z)
         point = (self.restricted or self.total)(z, rule, near, gradient)
         if self.bar is not None:
             self.bar.set_postfix_str(f"log likelihood {point.log_likelihood:.3f}", refresh=False)

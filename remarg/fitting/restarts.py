@@ -18,10 +18,9 @@ from remarg.errors import FitError
 from remarg.fitting.ascent import USUAL_GAIN
 from remarg.fitting.convergence import approach
 from remarg.fitting.search import FAR_STEPS, Search
-from remarg.likelihood.covariance import Covariance, covariances
+from remarg.likelihood.covariance import FEW_UNITS, Covariance, covariances
 from remarg.likelihood.total import Point, Total
 
-_FEW = 60  # units; with more, a second maximum in their variance is too low to matter
 _ILL_SCALED = 6.0  # the range of the logs of the whitened variances at which a start is poor
 _SINGULAR = 6.0  # that range at which a maximum may be an artefact of the coordinates
 _LOG_VARIANCES = (-6.0, -3.5, -1.0, 1.5, 4.0, 7.0)  # from far below a row's noise to far above it
@@ -35,6 +34,10 @@ _GAIN = 1e-4  # by which another maximum must be higher, so that it is not the s
 def _spread(log: np.ndarray) -> float:
     """Return the log of a covariance's condition number."""
     return float(np.ptp(np.linalg.eigvalsh(log))) if np.isfinite(log).all() else 0.0
+
+
+def _is_near_singular(log: np.ndarray) -> bool:
+    return _spread(log) > _SINGULAR or log.max() < -_SINGULAR
 
 
 def _is_promising(point: Point, search: Search) -> bool:
@@ -60,7 +63,12 @@ class Restarts:
         parts = total.parts
         self._start, self._distributed = start, parts.distributed
         share = len(parts[0].subjects) / max(parts.people, 1)
-        self._covariances = list(covariances(parts[0], total.space, start, _FEW * share))
+        self._covariances = list(covariances(parts[0], total.space, start, FEW_UNITS * share))
+
+    def awkward(self, z: np.ndarray) -> list[Covariance]:
+        """Return the unrestricted covariances, if any is ill-scaled or nearly singular at `z`."""
+        full = [c for c in self._covariances if not self._distributed and c.is_unrestricted]
+        return full if any(_is_near_singular(c.log(z)) for c in full) else []
 
     def _agreed[T](self, value: T) -> T:
         """Return the first process's value, so that all evaluate the same points."""
@@ -100,7 +108,7 @@ class Restarts:
             log, others = covariance.log(search.point.z), []
             if len(log) == 1:
                 others = [np.array([[v]]) for v in _LOG_VARIANCES if abs(v - log.item()) > _SAME]
-            elif _spread(log) > _SINGULAR or log.max() < -_SINGULAR:
+            elif _is_near_singular(log):
                 others = [covariance.widened(search.point.z)]
             for other in others if others and covariance.columns.any() else ():
                 z = covariance.solved(search.point.z, other)

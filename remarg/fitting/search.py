@@ -19,6 +19,7 @@ CLOSE = 0.003  # standard errors: how near the optimum a verified estimate is
 # The steps of BFGS from a further start, which may lead nowhere: one that is far from any known
 # maximum, and one that comes with a good curvature.
 FAR_STEPS, NEAR_STEPS = 60, 30
+MANY = 30  # parameters; from here a curvature costs more than a whole ascent does
 _NEWTON_STEPS, _CONTRACTION = 8, 0.6  # a step that shrinks less shows that the curvature is stale
 _ROUGHNESS = 0.5  # by which a cheap rule's value may fall on a step that its gradient favours
 _SADDLE_STEPS = (1, -1, 0.2, -0.2)  # standard errors; a long one leaves the saddle soonest
@@ -47,6 +48,8 @@ class Search:
         For each coordinate, the sign of the infinity towards which it is held, or 0 if it is free.
     limits
         For each coordinate that goes to infinity together with others, a short move back.
+    remaining
+        What the objective would still gain on the way to those limits.
     unscaled
         Whether the curvature is only a guess, which may be wrong by orders of magnitude.
     working_rule
@@ -63,6 +66,7 @@ class Search:
         self.rule = self.working_rule = self.curvature_rule = rule
         self.at_boundary = np.zeros(len(start.z), int)
         self.limits: dict[int, np.ndarray] = {}
+        self.remaining = 0.0
         self.curvature = Curvature(objective.axes if root is None else root)
         self.unscaled = root is None
 

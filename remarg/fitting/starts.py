@@ -18,6 +18,9 @@ _SAME_START = 0.5  # in every coordinate; so near a start is not worth another s
 # Moves off a start that is not finite. The tiny ones suit a coefficient of a huge covariate.
 _JITTERS = [0.1] * 3 + [1.0] * 8 + [1e-4, 1e-8, 1e-12]
 _HIGHER = 0.05  # by which a later search must beat an earlier one: more than a rough ascent leaves
+# The inflation of a coefficient's standard error from which moves along the axes lead nowhere, as
+# when a covariate is far from 0.
+_ENTANGLED = 30.0
 
 
 def _first_search(objective: Objective, start: np.ndarray, rng: np.random.Generator) -> Search:
@@ -44,6 +47,12 @@ def prior_centre(space: Space) -> np.ndarray | None:
     return found.x if np.all(np.abs(found.x) < _IMPROPER) else None
 
 
+def _given_the_rest(root: np.ndarray, which: np.ndarray) -> np.ndarray:
+    """Return a root of some coordinates' covariance, given all the others."""
+    triangle = np.linalg.qr(np.vstack([root[~which], root[which]]).T).R.T
+    return triangle[-which.sum() :, -which.sum() :]
+
+
 def rough_searches(
     objective: Objective, start: np.ndarray, tries: int, centre: np.ndarray | None = None
 ) -> list[Search]:
@@ -54,17 +63,24 @@ def rough_searches(
         best.ascend(gain=1)  # there is nothing to rank, and Newton's method does the rest
         return [best]
     best.ascend(ROUGH_GAIN)
+    local = measure(objective, best.rule, best.point, objective.axes, rescale=True)
+    if entangled := local.inflation[~objective.bounded].max(initial=0) > _ENTANGLED:
+        best.curvature = Curvature(local.root)
+        best.ascend(ROUGH_GAIN)
     first, searches = best.point, [best]
-    local = measure(objective, best.rule, first, objective.axes, rescale=True)
     # A parameter's natural size: its estimate, or what one subject alone would say of it.
     alone = np.minimum(local.conditional_errors * np.sqrt(objective.size), 1)
     scale = np.where(objective.bounded, 1.0, np.maximum(np.abs(first.z - start), alone))
+    moves = np.diag(scale)
+    if entangled:
+        real = ~objective.bounded
+        moves[np.ix_(real, real)] = _given_the_rest(local.root, real) * np.sqrt(objective.size)
     for attempt in range(1, tries):
-        z = (first.z if attempt % 2 else start) + scale * rng.normal(size=len(start))
+        z = (first.z if attempt % 2 else start) + moves @ rng.normal(size=len(start))
         if attempt == 1 and centre is not None and not np.allclose(centre, start, atol=_SAME_START):
             z = centre
         if other := best.branch(z):
-            other.curvature = Curvature(objective.axes * scale)
+            other.curvature = Curvature(objective.axes @ moves)
             other.ascend(ROUGH_GAIN, FAR_STEPS)
             best = other if other.point.value > best.point.value + _HIGHER else best
             searches.append(other)

@@ -324,7 +324,8 @@ class Recorder(Messenger):
         value = counted = self._traced(value)
         if value.dtype.kind == "f" and isinstance(base, _INDEXED):  # labels with NaN are floats
             counted = jnp.nan_to_num(value).astype(int)
-        self.arrays[Aspect.DATA, name] = _scaled(msg, stabilised(fn).log_prob(counted))
+        stable = stabilised(fn, self.arrays[Aspect.VALUE, name])
+        self.arrays[Aspect.DATA, name] = _scaled(msg, stable.log_prob(counted))
         if kind == Kind.OBSERVED:
             self.arrays[Aspect.VALID, name] = base.support(value)
             for end, bound in zip((Aspect.LOW, Aspect.HIGH), integer_bounds(base), strict=True):

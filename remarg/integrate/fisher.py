@@ -52,7 +52,7 @@ def _live(tree: object, wanted: list[tuple | None]) -> Leaves:
     return {i: leaf for i, leaf in real.items() if wanted[i] is not None}
 
 
-def _with[T](tree: T, live: Leaves, keep: bool = True) -> T:
+def with_leaves[T](tree: T, live: Leaves, keep: bool = True) -> T:
     """Put some leaves in a tree, and keep the others or leave None."""
     leaves, form = jax.tree.flatten(tree)
     return jax.tree.unflatten(
@@ -83,7 +83,7 @@ def _pull_back(remembered: Any, cotangent: Array | SymbolicZero) -> tuple[Any, .
     one_block, grid_varies = grid.count <= len(last.points), max(live) >= len(jax.tree.leaves(task))
 
     def height(live: Leaves, x: Array, number: Array) -> Array:
-        now, nodes = _with((task, grid), live)
+        now, nodes = with_leaves((task, grid), live)
         if grid_varies:
             # The point keeps its value, and takes the derivative of the node's placement.
             node = nodes.node(number)[0]
@@ -109,7 +109,7 @@ def _pull_back(remembered: Any, cotangent: Array | SymbolicZero) -> tuple[Any, .
 
     count = jnp.where(jnp.any(cotangent != 0), grid.count, 0).astype(int)
     total = blocks.over_blocks(count, len(last.points), add, jax.tree.map(jnp.zeros_like, live))
-    return *_with((task, grid), total, keep=False), None, None, None
+    return *with_leaves((task, grid), total, keep=False), None, None, None
 
 
 with_gradient.defvjp(_remember, _pull_back, symbolic_zeros=True)
@@ -145,10 +145,10 @@ def _pull_back_placement(
     level = [jnp.all(jnp.abs(slope) <= _INSENSITIVE * jnp.abs(by_volume)) for slope in slopes]
 
     def pull() -> Leaves:
-        return jax.vjp(lambda live: place(_with(task, live), centre), live)[1](cotangents)[0]
+        return jax.vjp(lambda live: place(with_leaves(task, live), centre), live)[1](cotangents)[0]
 
     total = lax.cond(level[0] & level[1], lambda: jax.tree.map(jnp.zeros_like, live), pull)
-    return _with(task, total, keep=False), None
+    return with_leaves(task, total, keep=False), None
 
 
 placed_by.defvjp(_remember_placement, _pull_back_placement, symbolic_zeros=True)

@@ -141,7 +141,7 @@ def examine(part: BoundModel, params: Values) -> dict[str, np.ndarray]:
     """Return the columns of the report's table."""
     integrals = part.integrals
     result = integrals.evaluate(params, integrals.rule.dynamic())[0]
-    settings = tuple(integrator.refined(1) for integrator in integrals.marginal.integrators)
+    settings = tuple(integrator.refined(1) for integrator in integrals.integrators)
     finer = Rule(part.tol / (_FINER if part.tol < _WIDE_TOL else _SLIGHTLY_FINER), settings)
     refined, error = integrals.evaluate(params, finer.dynamic())[0].value, result.error
     if part.effects and part.options.rule is not None:  # a fixed rule has no estimate of its own

@@ -12,25 +12,29 @@ unconstrained parameters, which a fit can read and can solve for a new start.
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from scipy.optimize import least_squares
 
 from remarg.frontend.sites import Aspect, Key
 from remarg.ir.graph import Graph, Var
+from remarg.ir.pytree import is_traced
 from remarg.likelihood.bound import BoundModel
-from remarg.likelihood.parameters import Space, flatten, unremarkable
+from remarg.likelihood.parameters import Space, unremarkable
 from remarg.proof.degree import degrees
 from remarg.proof.grouping import Factor
 from remarg.proof.units import Role
 
+FEW_UNITS = 60  # with more, a second maximum in their variance is too low to matter
 _SUBJECTS = 1000  # enough to whiten a design, which need not be exact
 _MOST_EFFECTS = 8  # of one unit; past this, solving for a covariance costs more than a fit
 _STEP = 1e-7  # of a difference; a covariate far from 0 makes a coordinate that sensitive
 _SAME = 1e-6  # a relative difference between two values of A that rounding may explain
 _MOST_CONDITION = 1e13  # past this, the columns of the design are collinear to within rounding
 _LEAST_VARIANCE = 1e-300  # stands for 0 under a logarithm
-_TRIAL_MOVE, _UNMOVED = 0.3, 1e-3  # of a coordinate, and of the logarithm if it is no part of that
+_TRIAL_MOVE, _UNMOVED = 0.3, 1e-3  # of a coordinate, and of a covariance that it is no part of
 _FIRST_STEP = 5.0  # of the solver; the logs are nearly linear in the coordinates, so it may be long
 _SOLVER_LIMITS = {"gtol": 1e-7, "max_nfev": 30}  # the solution is only a start, and may not exist
 _LEAST_SLOPE = 0.1  # bounds the move of a coordinate that hardly changes the covariance
@@ -44,7 +48,7 @@ def _matrix_function(function: np.ufunc, matrix: np.ndarray) -> np.ndarray:
     return (vectors * function(values)) @ vectors.T
 
 
-def _sds_and_correlations(root: np.ndarray) -> np.ndarray:
+def sds_and_correlations(root: np.ndarray) -> np.ndarray:
     """Return the logs of a covariance's sds, and its partial correlations on Fisher's z scale."""
     if not np.isfinite(root).all():
         return np.full(len(root) * (len(root) + 1) // 2, np.inf)
@@ -110,10 +114,19 @@ class Covariance:
     @cached_property
     def columns(self) -> np.ndarray:
         """Which coordinates move the covariance, and not just the mean."""
-        found, log = self.candidates.copy(), self.log(self.start)
-        moved = self.start + _TRIAL_MOVE * np.eye(len(found))[found]
-        found[self.candidates] = [not np.allclose(self.log(z), log, atol=_UNMOVED) for z in moved]
+        found, identity = self.candidates.copy(), np.eye(len(self.r))
+        roots = map(self.own_root, self.start + _TRIAL_MOVE * np.eye(len(found))[found])
+        found[self.candidates] = [not np.allclose(a @ a.T, identity, atol=_UNMOVED) for a in roots]
         return found
+
+    @property
+    def is_unrestricted(self) -> bool:
+        """Whether it is a matrix, with a coordinate for each of its distinct entries."""
+        return len(self.r) > 1 and self.columns.sum() == len(self.r) * (len(self.r) + 1) // 2
+
+    def own_root(self, z: np.ndarray) -> np.ndarray:
+        """Return a root of the covariance on the model's own design, relative to the start's."""
+        return np.linalg.solve(self.r, self.q.T @ self.loadings(z))
 
     def solved(self, z: np.ndarray, log: np.ndarray) -> np.ndarray:
         """Return a point at which the covariance has this logarithm, as nearly as it can."""
@@ -123,8 +136,7 @@ class Covariance:
         root = np.linalg.solve(self.r, _matrix_function(np.exp, log / 2))
 
         def misfit(z: np.ndarray) -> np.ndarray:
-            own = np.linalg.solve(self.r, self.q.T @ self.loadings(z))
-            return _sds_and_correlations(own) - _sds_and_correlations(root)
+            return sds_and_correlations(self.own_root(z)) - sds_and_correlations(root)
 
         found = least_squares(
             lambda step: misfit(z + step @ axes),
@@ -163,11 +175,12 @@ def _covariance(part: BoundModel, space: Space, factor: Factor, z: np.ndarray) -
     predictors = table.function(effects, dict(enumerate(outputs)))
     points = [{key: 0 * step for key, step in steps[0].items()}, *steps]
 
-    def loadings(z: np.ndarray) -> np.ndarray:
+    def loadings(z: Any) -> Any:
+        xp, run = (jnp, predictors) if is_traced(z) else (np, predictors.on_host)
         params = space.params(z)
-        found = [predictors.on_host({**params, **point}) for point in points]
-        origin, *moved = (flatten(arrays.values()) for arrays in found)
-        return np.stack(moved, axis=1) - origin[:, None]
+        found = [run({**params, **point}).values() for point in points]
+        origin, *moved = (xp.concatenate([a.ravel() for a in arrays]) for arrays in found)
+        return xp.stack(moved, axis=1) - origin[:, None]
 
     # A residual sd scales the predictors too, but is also used apart from them.
     observed = [table.terms[i].var for i in table.numbers([Role.DATA])]
@@ -188,7 +201,7 @@ def covariances(
     part: BoundModel, space: Space, z: np.ndarray, few: float = np.inf
 ) -> Iterator[Covariance]:
     """Yield the covariance of each factor that has several effects, or at most `few` units."""
-    for factor in part.table.grouping.factors if part.integrals.marginal.integrators else ():
+    for factor in part.table.grouping.factors if part.integrals.integrators else ():
         wanted = factor.size <= few or len(list(part.table.unit_steps(factor.sites))) > 1
         if wanted and (found := _covariance(part, space, factor, z)):
             yield found

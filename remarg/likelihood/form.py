@@ -18,6 +18,7 @@ from remarg.proof.units import Role
 _SUBJECTS = 20  # enough to show the form of a program
 _PERIODIC = ("sin", "cos", "tan")
 _CURVES = ("exp", "expm1", "logistic", "pow", "tanh")  # what nonlinear means are made of
+_EXPONENTIALS, _MOVES = ("exp", "logistic", "logaddexp"), ("neg", "reshape")
 _FEW_ELEMENTS = 300_000  # up to this much work in an evaluation, further starts cost little
 _MANY_STARTS, _FEW_STARTS = 12, 4  # where an evaluation has few elements, and where it has more
 _NODES, _MOST_DIMS = 3, 4  # a cheap rule has about _NODES ** dim nodes, until it is no product
@@ -71,7 +72,7 @@ def starts(part: BoundModel) -> int:
     # is no mere scale. A link function is no such curve, since the linear predictor reaches it too.
     outside_predictor = graph.reached(parameters - sources) - graph.reached(sources)
     curves = {op.outputs[0] for op in ops if op.name in _CURVES} & outside_predictor
-    integrators = part.integrals.marginal.integrators
+    integrators = part.integrals.integrators
     is_glmm = (
         len(_predictors(graph, sources, terms)) <= 1
         and all(graph.size(var) <= sum(map(graph.size, parameters)) for var in curves)
@@ -88,9 +89,23 @@ def starts(part: BoundModel) -> int:
 def log_scales(part: BoundModel) -> list[str]:
     """Return the real parameters that are the log or the logit of a bounded quantity."""
     ops = part.traced.graph.needed(_terms(part, Role.DATA, Role.PRIOR))
-    exponentiated = {op.inputs[0] for op in ops if op.name in ("exp", "logistic")}
+    exponentiated = set[Var]()
+    for op in reversed(ops):
+        if op.name in _EXPONENTIALS or (op.name in _MOVES and op.outputs[0] in exponentiated):
+            exponentiated.update(op.inputs)
     values = _unconstrained(part, part.named(*FITTED))
     return [name for name, var in values.items() if var in exponentiated]
+
+
+def count_parameters(part: BoundModel) -> list[str]:
+    """Return the parameters of the laws of unbounded counts, whose sums grow longer with them."""
+    traced, coded = part.traced, part.traced.select(Aspect.CODE, part.effects)
+    unbounded = coded.keys() - traced.select(Aspect.STATES, coded).keys()
+    laws = traced.select(Aspect.PRIOR, unbounded).values()
+    values = traced.select(Aspect.VALUE, part.named(*FITTED) if laws else ())
+    return [
+        name for name, var in values.items() if not traced.graph.reached([var]).isdisjoint(laws)
+    ]
 
 
 def posterior_starts(part: BoundModel) -> int:

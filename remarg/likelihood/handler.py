@@ -158,7 +158,7 @@ class marginalize(Messenger):
         data = contents.Copier(contents.snapshot)(given)
         part = bind(Call(self.fn, args, kwargs).kept(), replace(self.options, **data))
         # Plan the integral now, so that a design that is out of reach is refused now.
-        part.integrals.marginal  # noqa: B018
+        part.integrals.integrators  # noqa: B018
         return Likelihood(Parts((part,)))
 
     def __call__(self, *args: object, **kwargs: object) -> object:

@@ -29,9 +29,9 @@ def _errors(part: BoundModel, params: Values, centre: Coordinates) -> dict[str, 
     """Compare each `EventTime`'s rule with a much finer one, at the modes of the effects."""
     traced, integrals = part.traced, part.integrals
     errors = traced.select(Aspect.ERROR, traced.sites)
-    if not errors or (part.effects and not integrals.marginal.integrators):
+    if not errors or (part.effects and not integrals.integrators):
         return {}
-    if len(integrals.marginal.integrators) == 1 and isinstance(centre, np.ndarray | jax.Array):
+    if len(integrals.integrators) == 1 and isinstance(centre, np.ndarray | jax.Array):
         slots = part.cached("slots", lambda: integrals.plan(part.table).slots)
         inputs: dict[Any, Var] = {slot.key: traced.vars[slot.key] for slot in slots}
         values: dict[Any, Any] = {s.key: s.read((integrals.by_subject(centre),)) for s in slots}

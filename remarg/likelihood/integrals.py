@@ -1,20 +1,23 @@
 """The integrals of one bound model: which table they are taken on, and how results map back.
 
 The proof's table goes through the passes of `terms/` here. Identical subjects are merged, the rest
-are padded to a size that other data share, and a few hard subjects get a second table, so that they
-do not set the number of nodes for all. Whatever leaves this module has the user's own subjects.
+are padded to a size that other data share or, if they are many, dealt into batches. A few hard
+subjects get a second table, so that they do not set the number of nodes for all. Whatever leaves
+this module has the user's own subjects.
 """
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from math import prod
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from remarg.backend.devices import on_device
+from remarg.backend.devices import devices_for, is_accelerator, on_device
+from remarg.backend.processes import in_threads
 from remarg.frontend.sites import Aspect
 from remarg.integrate.fixed_rules import GaussHermite
 from remarg.integrate.integrator import DEFAULT_TOL, Integrator
@@ -25,7 +28,7 @@ from remarg.ir.pytree import is_traced
 from remarg.ir.types import Values
 from remarg.likelihood.marginal import Evaluation, Marginal, SubjectSums, Unowned, evaluate
 from remarg.proof.units import JOINT, Role
-from remarg.terms import identical, sizes
+from remarg.terms import batches, identical, sizes
 from remarg.terms.row_sets import RowSets, row_sets
 from remarg.terms.subsets import take
 from remarg.terms.table import TermTable
@@ -35,6 +38,17 @@ from remarg.terms.table import TermTable
 _MANY_ROWS = 10_000
 _MOST_KINDS = 1 / 4  # of the subjects; padding may double the merged table
 _MOST_HARD = 1 / 32  # of the subjects; the second pass may then take 10 times the nodes
+
+
+# Takes a likelihood, a start, and whether this call is the one that counts the prior. Returns the
+# evaluation, and an array that adds up over the calls.
+type Evaluator = Callable[[Marginal, Any, bool], tuple[Evaluation, Any]]
+
+
+def _sparing(marginal: Marginal) -> Marginal:
+    """Let a likelihood give up its few hardest subjects."""
+    spare = int(_MOST_HARD * len(marginal.multipliers)) if marginal.integrators else 0
+    return replace(marginal, spare=spare)
 
 
 def unpadded(array: Any, shape: Sequence[int]) -> Any:
@@ -139,6 +153,12 @@ class Integrals:
         return np.unique(self._kinds, return_index=True)[1]
 
     @property
+    def _multipliers(self) -> np.ndarray:
+        """What each integrated subject counts for."""
+        kinds = self._kinds
+        return self.multipliers if kinds is None else np.bincount(kinds, self.multipliers)
+
+    @property
     def lengths(self) -> list[int]:
         """The lengths of the axes that `size` pads."""
         if self._sets is None or self._kinds is not None:
@@ -154,55 +174,103 @@ class Integrals:
         if self._kinds is None:
             return self.marginal_on(take(self._sets, None, self.size), self.multipliers)
         merged = take(self._sets, self._integrated, sizes.doubled)
-        return self.marginal_on(merged, np.bincount(self._kinds, self.multipliers))
+        return self.marginal_on(merged, self._multipliers)
+
+    @cached_property
+    def batches(self) -> list[tuple[np.ndarray, Integrals]]:
+        """The subjects of each batch with their integrals, or nothing if they are taken whole."""
+        if self._sets is None or not self._is_long or self._kinds is not None:
+            return []
+        if len(self.table.grouping.factors) != 1:
+            return []
+        values = self.table.graph.values
+        if is_traced((self.multipliers, values)) or is_accelerator(devices_for(values)[0]):
+            return []
+        found: list[tuple[np.ndarray, Integrals]] = []
+        chain = Plan(self.table, JOINT, self.fixed_rule, self.tol).integrators
+        for subjects, table in batches.dealt(self._sets, prod(each.cost for each in chain)):
+            marginal = _sparing(self.marginal_on(table, self.multipliers[subjects]))
+            # The terms of no subject count once.
+            if found and self.unowned.positions:
+                marginal = replace(marginal, unowned=None)
+            own = replace(self, table=table, multipliers=np.asarray(marginal.multipliers))
+            found.append((subjects, replace(own, stand_in=marginal)))
+        return found
+
+    @property
+    def integrators(self) -> Sequence[Integrator]:
+        return (self.batches[0][1] if self.batches else self).marginal.integrators
 
     @cached_property
     def rule(self) -> Rule:
         """The verified rule of `marginal`."""
-        return self.verified(self.marginal.integrators)
+        return self.verified(self.integrators)
 
     def by_subject(self, array: Any) -> Any:
         """Map the last axis of an array from the subjects of `marginal` to the user's."""
         array = array if is_traced(array) else np.asarray(array)
         return array[..., slice(self.table.subjects) if self._kinds is None else self._kinds]
 
-    def cold_start(self, device: Any = None) -> Any:
-        """Return where the first integrator starts with no earlier result, or None."""
-        return self._first_pass(device)[1]
-
-    def _first_pass(self, device: Any) -> tuple[Marginal, Any]:
+    def _placed(self, device: Any) -> tuple[Marginal, Any]:
+        """Return the likelihood of the first pass, and its cold start, on a device."""
         if device not in self._on_device:
-            marginal = self.marginal
-            if self._is_long and marginal.integrators:
-                marginal = replace(marginal, spare=int(_MOST_HARD * len(marginal.multipliers)))
+            marginal = _sparing(self.marginal) if self._is_long else self.marginal
             start = marginal.integrators[0].start() if marginal.integrators else None
             with jax.core.eval_context():
                 self._on_device[device] = jax.device_put((marginal, start), device)
         return self._on_device[device]
 
-    def run[T](
-        self, function: Callable[[Marginal, bool], tuple[Evaluation, T]], verify: bool, device: Any
-    ) -> tuple[Evaluation, T]:
+    def _first_pass(self, function: Evaluator, start: Any, device: Any) -> tuple[Evaluation, Any]:
+        """Evaluate all subjects, whole or batch by batch."""
+        if not self.batches:
+            marginal, cold = self._placed(device)
+            return function(marginal, cold if start is None or cold is None else start, True)
+
+        def one(number: int) -> tuple[Evaluation, Any]:
+            subjects, batch = self.batches[number]
+            marginal, cold = batch._placed(device)
+            padded = np.resize(subjects, len(batch.multipliers))
+            own = cold if start is None or cold is None else start[..., padded]
+            return jax.device_get(function(marginal, own, number == 0))
+
+        # The first evaluation compiles, which threads would do once each.
+        first = [one(0)] if start is None else []
+        found = first + in_threads(one, range(len(first), len(self.batches)))
+        results, sums = zip(*found, strict=True)
+
+        def joined(*arrays: np.ndarray) -> np.ndarray:
+            shape = (*arrays[0].shape[:-1], self.size(len(self.multipliers)))
+            whole = np.zeros(shape, arrays[0].dtype)
+            for (subjects, _), array in zip(self.batches, arrays, strict=True):
+                whole[..., subjects] = array[..., : len(subjects)]
+            return whole
+
+        by_batch = [result._replace(unowned={}) for result in results]
+        whole = jax.tree.map(joined, *by_batch)._replace(unowned=results[0].unowned)
+        return whole, np.sum(sums, axis=0)
+
+    def run(
+        self, function: Evaluator, verify: bool, start: Any = None, device: Any = None
+    ) -> tuple[Evaluation, Any]:
         """Evaluate all subjects at concrete parameters, and then any hard ones by themselves.
 
         Parameters
         ----------
-        function
-            Takes a likelihood, and whether it is that of the first pass. Returns its evaluation,
-            and an array that adds up over the passes.
         verify
             Whether the function's rule is verified. No other gives a subject up.
+        start
+            The `centre` of an evaluation nearby, if there is one.
         """
-        marginal = self._first_pass(device)[0]
-        result, sums = function(marginal, True)
+        result, sums = self._first_pass(function, start, device)
         arrays = list(map(np.asarray, result[:3]))
         hard = np.flatnonzero(~arrays[2][: len(self._integrated)])
         # Subjects are given up before the first sum and after the last, and a few before either.
-        if verify and self._sets is not None and 0 < len(hard) <= 3 * marginal.spare:
+        most = 3 * _MOST_HARD * len(arrays[2]) if self._is_long and self.integrators else 0
+        if verify and self._sets is not None and 0 < len(hard) <= most:
             table = take(self._sets, self._integrated[hard], sizes.doubled)
-            alone = self.marginal_on(table, np.asarray(marginal.multipliers)[hard])
-            second, more = function(replace(alone, unowned=None), False)
-            arrays, sums = list(map(np.copy, arrays)), np.add(sums, more)  # type: ignore
+            alone = self.marginal_on(table, self._multipliers[hard])
+            second, more = function(replace(alone, unowned=None), None, False)
+            arrays, sums = list(map(np.copy, arrays)), np.add(sums, more)
             for array, own in zip(arrays, second, strict=False):
                 array[hard] = np.asarray(own)[: len(hard)]
         return Evaluation(*map(self.by_subject, arrays), *result[3:]), sums  # type: ignore
@@ -213,7 +281,7 @@ class Integrals:
         Under a JAX transformation no result can be read, so all subjects are refined together.
         """
         rule = rule or self.rule
-        if not is_traced((params, self.marginal)):
-            return self.run(lambda marginal, _: evaluate(marginal, params, rule), True, None)
+        if not is_traced(params) and (self.batches or not is_traced(self.marginal)):
+            return self.run(lambda marginal, *_: evaluate(marginal, params, rule), True)
         result, total = evaluate(self.marginal, params, rule)
         return Evaluation(*map(self.by_subject, result[:3]), *result[3:]), total  # type: ignore

@@ -112,6 +112,12 @@ class Space:
     def log_jacobian(self, z: AnyArray) -> Scalar:
         return sum(self._arrays(z, Aspect.JACOBIAN).values())
 
+    def weighted_prior(self, z: AnyArray, weights: AnyArray | None) -> Scalar:
+        """Return the log prior and the log Jacobian, each times its weight, or 0 with none."""
+        if weights is None:
+            return 0.0
+        return weights[0] * self.log_prior(z) + weights[1] * self.log_jacobian(z)
+
     def log_density(self, z: AnyArray) -> Scalar:
         """Return the log prior density of z itself."""
         return self.log_prior(z) + self.log_jacobian(z)

@@ -20,8 +20,9 @@ from remarg.backend.hybrid_jit import hybrid_jit
 from remarg.backend.processes import in_threads
 from remarg.integrate.rule import Rule, candidates
 from remarg.ir.pytree import form, record
-from remarg.likelihood.bound import BoundModel
+from remarg.likelihood import hessian
 from remarg.likelihood.hazards import check_hazards
+from remarg.likelihood.integrals import Integrals
 from remarg.likelihood.marginal import Evaluation, Marginal
 from remarg.likelihood.parameters import Space
 from remarg.likelihood.parts import Parts
@@ -46,6 +47,11 @@ class Point:
     log_likelihood: float
     details: Sequence[Any] = ()
 
+    @classmethod
+    def outside(cls, z: np.ndarray) -> Point:
+        """Return a point at which nothing is evaluated."""
+        return cls(z, -np.inf, np.zeros_like(z), -np.inf)
+
 
 @hybrid_jit
 def _evaluate(
@@ -55,17 +61,15 @@ def _evaluate(
 
     def log_density(z: Array) -> tuple[Array, Any]:
         result = marginal(space.params(z), rule, start)
-        value = total = marginal.total(result)
-        if weights is not None:
-            value = total + weights[0] * space.log_prior(z) + weights[1] * space.log_jacobian(z)
-        return value, (total, result)
+        total = marginal.total(result)
+        return total + space.weighted_prior(z, weights), (total, result)
 
     value, pull, (total, result) = jax.vjp(log_density, z, has_aux=True)
     return result, jnp.concatenate([jnp.stack([value, total]), pull(slope)[0]])
 
 
-def _total_error(part: BoundModel, result: Evaluation) -> float:
-    counted = (multipliers := part.integrals.multipliers) > 0
+def _total_error(multipliers: np.ndarray, result: Evaluation) -> float:
+    counted = multipliers > 0
     return multipliers[counted] @ result.error[counted]
 
 
@@ -108,6 +112,8 @@ class Total:
     ----------
     weights
         Of the log prior and of the log Jacobian, or None for neither.
+    sample
+        The integrals of some subjects of a single part, to take in place of them all.
 
     Attributes
     ----------
@@ -119,40 +125,55 @@ class Total:
         Whether even the cheapest rule can overlook no second mode of an integrand.
     """
 
-    def __init__(self, parts: Parts, space: Space, weights: tuple[float, float] | None) -> None:
+    def __init__(
+        self,
+        parts: Parts,
+        space: Space,
+        weights: tuple[float, float] | None,
+        sample: Integrals | None = None,
+    ) -> None:
         self.parts, self.space = parts, space
+        self._integrals = [sample] if sample else [part.integrals for part in parts]
         # A crossed design may be one block, and yet hold as much information as it has units.
         levels = 0 if parts.distributed else sum(part.levels for part in parts)
         self.size = max(parts.people, levels, 1)
+        self.size //= len(parts[0].integrals.batches) if sample else 1
         self._weights = None if weights is None else np.array(weights, float)
-        devices = devices_for(parts[0].integrals.marginal) if len(parts) > 1 else [None]
+        devices = devices_for(parts[0].table.graph.values) if len(parts) > 1 else [None]
         self._devices = [devices[i % len(devices)] for i in range(len(parts))]
         self._space = on_device(space) if len(parts) == 1 else space
-        chains = [part.integrals.marginal.integrators for part in parts]
+        chains = [integrals.integrators for integrals in self._integrals]
         self.rules: Sequence[Rule] = candidates(chains[0], parts[0].tol)
         self.sees_all_mass = all(each.sees_all_mass for chain in chains for each in chain)
         self._dynamic: dict[Rule, Rule] = {}
 
+    def subsample(self) -> Total | None:
+        """Return the same function of a systematic sample of the subjects, if they are many."""
+        batches = self._integrals[0].batches
+        if not batches or len(self.parts) > 1 or self.parts.distributed:
+            return None
+        weights = None if self._weights is None else tuple(self._weights / len(batches))
+        return Total(self.parts, self.space, weights, batches[0][1])
+
     def _run(
         self, number: int, z: np.ndarray, rule: Rule, near: Point | None, slope: float
     ) -> tuple[Evaluation, np.ndarray]:
-        part, device = self.parts[number], self._devices[number]
-        start = part.integrals.cold_start(device)
-        if start is not None and near is not None and np.isfinite(near.value):
-            start = near.details[number].centre
+        integrals, device = self._integrals[number], self._devices[number]
+        start = near.details[number].centre if near and np.isfinite(near.value) else None
         if rule not in self._dynamic:
             self._dynamic[rule] = rule.dynamic()
 
-        def evaluate(marginal: Marginal, first_pass: bool) -> tuple[Evaluation, Any]:
+        def evaluate(marginal: Marginal, start: Any, is_first: bool) -> tuple[Evaluation, Any]:
             # The prior counts once, however many parts, processes and passes there are.
-            counts = first_pass and number == 0 and self.parts.offset == 0
+            counts = is_first and number == 0 and self.parts.offset == 0
             weights = None if self._weights is None else self._weights * counts
-            settings = (self._dynamic[rule], start if first_pass else None, weights, slope)
+            settings = (self._dynamic[rule], start, weights, slope)
             return _evaluate(marginal, self._space, z, *settings, device=device)
 
-        result, sums = part.integrals.run(evaluate, rule.verify, device)
-        failures = np.count_nonzero((part.integrals.multipliers > 0) & ~result.ok)
-        return result, np.append([failures, _total_error(part, result) if rule.verify else 0], sums)
+        result, sums = integrals.run(evaluate, rule.verify, start, device)
+        failures = np.count_nonzero((integrals.multipliers > 0) & ~result.ok)
+        error = _total_error(integrals.multipliers, result) if rule.verify else 0
+        return result, np.append([failures, error], sums)
 
     def __call__(
         self, z: np.ndarray, rule: Rule, near: Point | None = None, gradient: bool = True
@@ -167,6 +188,24 @@ class Total:
         sound = not failures and np.isfinite(value) and (not gradient or np.isfinite(slope).all())
         return Point(z, value if sound else -np.inf, np.array(slope), total, results)
 
+    @property
+    def has_hessian(self) -> bool:
+        """Whether `hessian` can be had: for a single part, or a sample of it."""
+        integrals = self._integrals[0]
+        marginal = (integrals.batches[0][1] if integrals.batches else integrals).marginal
+        is_single = len(self.parts) == 1 and not self.parts.distributed
+        return is_single and hessian.has_hessian(marginal, self.space)
+
+    def hessian(self, point: Point, rule: Rule, root: np.ndarray) -> np.ndarray:
+        """Return the Hessian along the columns of a root, from one pass on an unverified rule."""
+
+        def evaluate(marginal: Marginal, start: Any, is_first: bool) -> tuple[Evaluation, Any]:
+            weights = None if self._weights is None else self._weights * is_first
+            settings = (root, rule.dynamic(), start, weights)
+            return hessian.evaluate(marginal, self._space, point.z, *settings)
+
+        return np.asarray(self._integrals[0].run(evaluate, False, point.details[0].centre)[1])
+
     def of_part(self, number: int, z: np.ndarray, tol: float) -> Evaluation:
         """Return one part's log likelihoods by subject, verified to `tol` or to a looser own."""
         verified = self.rules[-1]
@@ -178,7 +217,8 @@ class Total:
             return None
         groups = defaultdict(list)
         for part, result in zip(self.parts, near.details, strict=True):
-            start = None if part.integrals.cold_start() is None else result.centre
+            chain = part.integrals.integrators
+            start = result.centre if chain and chain[0].start() is not None else None
             groups[form((part.integrals.marginal, start))].append((part.integrals.marginal, start))
         stacked = [jax.tree.map(lambda *xs: np.stack(xs), *group) for group in groups.values()]
         return TraceableTotal(self.space, on_device(tuple(stacked)))
@@ -204,8 +244,9 @@ class Total:
         """
         if self.parts[0].options.rule is not None:
             return np.nan
-        pairs = zip(self.parts, point.details, strict=True)
-        return float(self.parts.add_up(sum(_total_error(part, result) for part, result in pairs)))
+        pairs = zip(self._integrals, point.details, strict=True)
+        errors = [_total_error(integrals.multipliers, result) for integrals, result in pairs]
+        return float(self.parts.add_up(sum(errors)))
 
     def contributions(self, point: Point) -> tuple[np.ndarray, np.ndarray]:
         """Return the independent terms of the total, and what each one's square counts for."""

@@ -15,6 +15,7 @@ _SPLIT_FROM = 10_000  # XLA shares longer loops among threads, and an odd one th
 _LONG = 2**15  # past this length, padded rows cost more than a compilation now and then
 # Lengths in each doubling. Short arrays cost mostly overhead, so they can bear more padding.
 _FEW_STEPS, _STEPS, _FEW_BELOW = 2, 4, 512
+_BATCH_STEPS = 16  # the same for batches, whose padding is paid for many times over
 _LEAST = 16
 _SHORT = 4096  # elements; parts below this all take the same time
 _PART_STEP = 16  # parts share a multiple of this, which fills whole vectors
@@ -39,6 +40,14 @@ def doubled(length: int) -> int:
 
 def _looked_up(sizes: Mapping[int, int], length: int) -> int:
     return sizes.get(length) or rounded(length)
+
+
+def shared(lengths: Sequence[Sequence[int]]) -> list[Size]:
+    """Return sizes that give one shape to tables with these axes, and to other tables like them."""
+    longest = [max(column) for column in zip(*lengths, strict=True)]
+    steps = [max(2 ** length.bit_length() // (2 * _BATCH_STEPS), 2) for length in longest]
+    padded = [(length // step + 1) * step for length, step in zip(longest, steps, strict=True)]
+    return [partial(_looked_up, dict(zip(own, padded, strict=True))) for own in lengths]
 
 
 def matched(lengths: Sequence[Sequence[int]]) -> list[Size]:

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
-from generated_fits import Case
+from generated_fits import SCALES, by_correlation, by_factor
 from numpyro import plate, sample
 from pytest import approx
-from scipy import stats
+from scipy import special, stats
 
 import remarg
 
@@ -19,8 +19,19 @@ def fitted(model, *data, **options):
     return remarg.fit_ml(remarg.marginalize(model, "u").bind(*data), **options)
 
 
-def studies(y, se, **options):
-    return fitted(Case("sd", None, len(y), 0, 1).model, None, y, se, **options)
+def studies(y, se, scale="sd", **options):
+    def model():
+        mean, tau = sample("mean", dist.Normal()), SCALES[scale]("tau")
+        with plate("study", len(y)):
+            sample("y", dist.Normal(sample("u", dist.Normal(mean, tau)), se), obs=y)
+
+    return fitted(model, **options)
+
+
+def growth(t, y, root=by_correlation):
+    b, root = sample("b", dist.Normal().expand([2])), root(SCALES["sd"], 2)
+    u = b + sample("u", dist.Normal().expand([len(y), 2]).to_event(1)) @ root.T
+    sample("y", dist.Normal(u[:, :1] + u[:, 1:] * t, sample("noise", dist.HalfNormal())), obs=y)
 
 
 def predictor(design):
@@ -38,8 +49,7 @@ def poisson(design, y):
 def test_time_may_be_age_or_the_calendar_year(seed):
     rng, t = np.random.default_rng(seed), np.arange(5.0)
     y = rng.normal(size=(80, 2)) @ [np.ones(5), 0.25 * t] + rng.normal(size=(80, 5))
-    model = Case("sd", "correlation", 80, 0, 1).model
-    heights = [fitted(model, t + origin, y, None).log_likelihood for origin in (0, 70, 1995)]
+    heights = [fitted(growth, t + origin, y).log_likelihood for origin in (0, 70, 1995)]
     assert heights[1:] == approx([heights[0]] * 2, abs=1e-3)
 
 
@@ -107,7 +117,7 @@ def test_the_gradient_holds_when_the_effects_leave_no_noise():
 
 def test_the_log_of_an_sd_may_be_minus_infinity():
     y, se = np.array([0.1, -0.2, 0.15, 0.0, -0.05]), np.full(5, 0.5)
-    fit = fitted(Case("log", None, 5, 0, 1).model, None, y, se)
+    fit = studies(y, se, "log")
     assert fit.boundary == ("tau",) and fit.summary().loc["tau", "estimate"] == -np.inf
     assert fit.log_likelihood == approx(stats.norm.logpdf(y, y.mean(), se).sum(), abs=1e-4)
     assert fit.se["mean"] == approx(0.5 / np.sqrt(5), rel=1e-3)
@@ -130,3 +140,47 @@ def test_a_nonlinear_mean_of_several_effects_needs_no_start():
 
     y = rng.normal(curve(rng.normal(truth["mean"], truth["sd"], (10, 3))), truth["noise"])
     assert fitted(model, y).log_likelihood > fitted(model, y, start=truth).log_likelihood - 1e-3
+
+
+@pytest.mark.parametrize("slope_sd", [0, 0.4])
+def test_a_cholesky_factor_far_from_the_origin_gives_the_centred_fit(slope_sd):
+    rng, t = np.random.default_rng(3), np.arange(5.0) - 2
+    y = rng.normal(size=(70, 2)) @ [np.ones(5), slope_sd * t] + rng.normal(size=(70, 5))
+    centred, far = fitted(growth, t, y), fitted(growth, t + 2010, y, by_factor)
+    assert far.log_likelihood == approx(centred.log_likelihood, abs=1e-3)
+    assert far.se["b"][1] == approx(centred.se["b"][1], rel=0.01)
+    assert far.se["noise"] == approx(centred.se["noise"], rel=0.01)
+    assert bool(far.boundary) == bool(centred.boundary)
+
+
+@pytest.mark.parametrize("family", ["Poisson", "binomial"])
+def test_huge_counts_tell_each_effect_exactly(family):
+    rng, size = np.random.default_rng(0), 10**9
+    effects = rng.normal(0, 0.4, 16)
+    eta = effects[GROUP] + 0.3 * X - 1
+    is_poisson = family == "Poisson"
+    y = rng.poisson(size * np.exp(eta)) if is_poisson else rng.binomial(size, special.expit(eta))
+
+    def model():
+        eta = predictor(np.c_[np.ones(96), X])
+        law = dist.Poisson(size * jnp.exp(eta)) if is_poisson else dist.Binomial(size, logits=eta)
+        sample("y", law, obs=y)
+
+    fit = fitted(model)  # which is then that of a normal sample of the effects
+    assert fit.params["beta"] == approx([effects.mean() - 1, 0.3], abs=1e-3)
+    assert fit.params["sd"] == approx(effects.std(), rel=2e-3)
+    assert fit.se["beta"][0] == approx(effects.std() / 4, rel=0.01)
+
+
+@pytest.mark.slow
+def test_an_abundance_with_no_finite_estimate_gives_the_supremum():
+    seen = np.array([[1, 5, 2], [4, 0, 2], [0, 3, 5], [3, 3, 0], [5, 1, 1], [2, 1, 4]])
+
+    def model():
+        rate, p = sample("rate", dist.Exponential()), sample("p", dist.Uniform())
+        with plate("site", len(seen), dim=-2):
+            sample("seen", dist.Binomial(sample("u", dist.Poisson(rate)), p), obs=seen)
+
+    fit = fitted(model)  # in the limit, the counts are independent and Poisson
+    assert fit.log_likelihood == approx(stats.poisson.logpmf(seen, seen.mean()).sum(), abs=1e-3)
+    assert "rate" in fit.boundary and fit.summary().loc["rate", "estimate"] == np.inf

@@ -176,7 +176,7 @@ def test_hard_subjects_get_a_pass_of_their_own():
     lik = remarg.marginalize(binary, "u").bind(**data)
     own, passes = lik.parts[0].integrals, []
 
-    def counted(marginal, first_pass):
+    def counted(marginal, *_):
         passes.append(len(marginal.multipliers))
         return evaluate(marginal, lik.parts[0].params(PARAMS), own.rule)
 
