@@ -9,18 +9,14 @@ from contextlib import suppress
 import numpy as np
 from jax.typing import ArrayLike
 
-from remarg.backend.progress import progress
 from remarg.errors import FitError, StructureError
 from remarg.fitting.convergence import NEAR, approach, finish, repeat
 from remarg.fitting.estimates import Estimates, jacobian
+from remarg.fitting.highest import maximise
 from remarg.fitting.objective import MOST_NAMED, Objective
-from remarg.fitting.restarts import Restarts
 from remarg.fitting.restricted import Restricted
 from remarg.fitting.result import Fit, Method
-from remarg.fitting.scaling_up import scaled_up
-from remarg.fitting.search import CLOSE, NotFinite, Search
-from remarg.fitting.starts import prior_centre, rough_searches
-from remarg.fitting.whitened import whitened_search
+from remarg.fitting.search import Search
 from remarg.frontend.call import unknown_site
 from remarg.frontend.sites import FITTED, Support
 from remarg.likelihood import form
@@ -30,10 +26,7 @@ from remarg.likelihood.likelihood import Likelihood
 from remarg.likelihood.parameters import Space, starting_point
 from remarg.likelihood.total import Total
 
-_NEAR_IF_LARGE = 2.0  # standard errors; a large objective is still quadratic that far out
-_NEGLIGIBLE_STEP = CLOSE / 10  # standard errors; a shorter last step is not worth taking
-_CEILING = 8.0  # above the start, on a log scale: sums over some thousands of counts are quick
-_PROBES = (1e-9, 0.1)  # moves off the start, where a gradient may vanish by symmetry alone
+_HIGHER = 0.01  # than a fit's log likelihood, which no error of the search or the rule explains
 
 
 def require_likelihood(lik: object) -> BoundModel:
@@ -44,18 +37,6 @@ def require_likelihood(lik: object) -> BoundModel:
             "marginalize(model, effects).bind(*args, **kwargs)."
         )
     return lik.parts[0]
-
-
-def _require_influence(objective: Objective, z: np.ndarray) -> None:
-    """Refuse the parameters that change nothing, such as the coefficient of a column of zeros."""
-    way = np.cos(np.arange(len(z)))
-    points = [objective.total(z + size * way, objective.rules[0]) for size in _PROBES]
-    slopes = [point.gradient for point in points if np.isfinite(point.value)]
-    if slopes and (idle := ~np.any(slopes, axis=0)).any():
-        raise FitError(
-            f"The data do not identify {objective.describe(idle)}: nothing in the likelihood "
-            "depends on it, as when its column is all zeros or no row has its level. Drop it."
-        )
 
 
 def _refuse_separation(estimates: Estimates, costly: np.ndarray) -> None:
@@ -75,73 +56,6 @@ def _refuse_separation(estimates: Estimates, costly: np.ndarray) -> None:
             "estimate. The outcomes are probably separated by a covariate: drop it, or use fit_map "
             "with a proper prior."
         )
-
-
-def _converged(search: Search, restarts: Restarts, start: np.ndarray, close: float) -> Search:
-    """Take a rough search to the highest maximum."""
-    awkward = restarts.awkward(start) or restarts.awkward(search.point.z)
-    if not awkward:
-        search = restarts.whitened(search)
-        approach(search, close)
-    if awkward := awkward or restarts.awkward(search.point.z):
-        search, finished = whitened_search(search, awkward)
-        if finished:
-            return search
-        approach(search, close)
-    search = restarts.highest(search, close)
-    finish(search)
-    return search
-
-
-def _searched(objective: Objective, z: np.ndarray, centre: np.ndarray | None, tries: int) -> Search:
-    """Return a finished search from `z`: by way of a subsample, if the subjects are many."""
-    restarts, close = Restarts(objective.total, z), _NEAR_IF_LARGE if objective.is_large else NEAR
-    sample = _on_subsample(objective, z, centre, tries)
-    if sample and not restarts.awkward(sample.point.z):
-        search, finished = scaled_up(sample, objective)
-        return search if finished else _converged(search, restarts, sample.point.z, close)
-    search = rough_searches(objective, z, tries, centre)[0]
-    if not search.point.gradient.all():
-        _require_influence(objective, z)
-    return _converged(search, restarts, z, close)
-
-
-def _on_subsample(
-    objective: Objective, z: np.ndarray, centre: np.ndarray | None, tries: int
-) -> Search | None:
-    """Return a finished search of a subsample, if there is one and its maximum is an inner one."""
-    if (total := objective.total.subsample()) is None:
-        return None
-    # A sample may lack a rare level, or be separated where the whole is not.
-    with suppress(FitError):
-        search = _searched(Objective(total, objective.reml), z, centre, tries)
-        return search if search.free.all() else None
-    return None
-
-
-def _maximise(
-    objective: Objective, start: object = None, progress_bar: bool | None = False
-) -> Search:
-    """Return a finished search, or raise `FitError` or `AccuracyError`."""
-    total, space = objective.total, objective.space
-    z, tries = starting_point(objective.part, space, start), form.starts(objective.part)
-    objective.ceiling = _CEILING + z[objective.costly].max(initial=0)
-    objective.bar = progress("fitting", progress_bar)
-    try:
-        search = _searched(objective, z, prior_centre(space) if tries > 1 else None, tries)
-    except NotFinite as failure:
-        _require_influence(objective, z)
-        total.require(failure.point)
-        raise FitError(
-            "The log likelihood or its gradient is not finite at any starting point that was "
-            f"tried for {space.names}. Give starting values with `start=`."
-        ) from None
-    finally:
-        objective.bar.close()
-    total.require(search.point)
-    if search.distance > _NEGLIGIBLE_STEP:
-        search.point = total.extrapolated(search.point, search.step, search.distance**2 / 2)
-    return search
 
 
 def _sandwich(search: Search) -> np.ndarray:
@@ -198,7 +112,7 @@ def fit(
         form.require_integrated(part, names)
     fixed = _reml_sites(part, space, reml) if reml else ()
     objective = objective_of(lik, space, method, fixed)
-    search = _maximise(objective, start, progress_bar)
+    search = maximise(objective, start, progress_bar)
     point, root = search.point, search.curvature.root
     if robust:
         root = _sandwich(search)
@@ -220,6 +134,28 @@ def objective_of(lik: Likelihood, space: Space, method: Method, reml: tuple[str,
     return Objective(Total(lik.parts, space, (1, 0) if method == "MAP" else None), reml)
 
 
+def require_no_higher(height: float, top: float, where: str) -> None:
+    """Refuse to go on from a fit whose objective is `top`, if some point is clearly higher."""
+    if height > top + _HIGHER:
+        raise FitError(
+            f"{where} meets a log likelihood {height - top:.3g} above the fit's, so the fit is at "
+            "a local maximum. Fit again with other values for `start`."
+        )
+
+
+def require_highest(earlier: Fit, points: Iterable[np.ndarray], where: str) -> None:
+    """Refuse a fit if its objective is clearly higher at one of some other points."""
+    estimates, rule = earlier.estimates, earlier.working_rule
+    objective = objective_of(earlier.likelihood, estimates.space, earlier.method, earlier.reml)
+    top = objective(estimates.z, rule)
+    remaining = max(earlier.log_likelihood - top.log_likelihood, 0)  # on the way to a limit
+    for z in points:
+        # A cheap rule may be far off away from the estimates, so the verified one decides.
+        if (point := objective(z, rule, top, gradient=False)).value > top.value + remaining:
+            height = objective(z, objective.rules[-1], point, gradient=False).value
+            require_no_higher(height, top.value + remaining, where)
+
+
 def refit(earlier: Fit, lik: Likelihood) -> np.ndarray:
     """Return the estimate for data like those of an earlier fit, starting from what it learnt."""
     estimates, rule = earlier.estimates, earlier.working_rule
@@ -233,7 +169,7 @@ def refit(earlier: Fit, lik: Likelihood) -> np.ndarray:
                 approach(search, NEAR)
                 finish(search)
             return search.point.z
-    return _maximise(objective).point.z
+    return maximise(objective).point.z
 
 
 def fit_ml(

@@ -75,6 +75,11 @@ class Objective:
         """A first guess at a root of the covariance: standard errors of 1 / sqrt(size)."""
         return np.eye(len(self.bounded)) / np.sqrt(self.size)
 
+    @property
+    def has_hessian(self) -> bool:
+        """Whether its Hessian is that of `total`, and can be had in one pass."""
+        return self.restricted is None and self.total.has_hessian
+
     def rules_from(self, rule: Rule) -> Sequence[Rule]:
         """Return a rule and all that are finer."""
         return self.rules[self.rules.index(rule) :]

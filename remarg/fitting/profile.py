@@ -18,7 +18,7 @@ from remarg.errors import FitError, StructureError
 from remarg.fitting.ascent import FINE_GAIN, ascend
 from remarg.fitting.curvature import shortened
 from remarg.fitting.estimates import Function, jacobian
-from remarg.fitting.maximum import objective_of
+from remarg.fitting.maximum import objective_of, require_no_higher
 from remarg.fitting.result import Fit, quantile, require_fit
 from remarg.fitting.wald import named_entries
 from remarg.likelihood.noted_table import NotedTable
@@ -27,7 +27,6 @@ from remarg.likelihood.total import Point
 _STIFFNESS = 3.0  # of the penalty, relative to the likelihood's curvature; more is ill-conditioned
 _CLOSE = 1e-3  # on the scale of the signed root of the deviance
 _ROUNDS = 30  # by then the goal has moved so far that a limit not yet met is infinite
-_HIGHER = 0.01  # than the fit's log likelihood, which no error of the search or the rule explains
 _INWARD_STEP, _INWARD_STEPS = 0.7, 60  # off a boundary: each step doubles a scale
 _SLOPING = 0.2  # the fall in log likelihood at which a coordinate has a slope to follow
 _BOUNDARY_ERROR = 0.5  # stands in for the standard error that such a coordinate lacks
@@ -89,11 +88,7 @@ class _Profiler:
             near = ascend(penalised, self._size, penalised(z, near), self._root, FINE_GAIN)
             value = float(quantity(near.z))
             height = near.value + _STIFFNESS * (value - goal) ** 2 / 2
-            if height > top + _HIGHER:
-                raise FitError(
-                    f"The profile meets a log likelihood {height - top:.3g} above the fit's, so "
-                    "the fit is at a local maximum. Fit again with other values for `start`."
-                )
+            require_no_higher(height, top, "The profile")
             found = np.sqrt(2 * max(top - height, 0)) if np.isfinite(height) else np.inf
             if abs(found - abs(wanted)) < _CLOSE:
                 limit = centre + (value - centre) * abs(wanted) / found

@@ -39,7 +39,7 @@ def _working_rule(sample: Search, ratio: float) -> Rule:
 def _hessian_rule(sample: Search) -> Rule | None:
     """Return the cheapest rule on which Louis's identity agrees with the next, if there is one."""
     total, rules = sample.objective.total, sample.objective.rules_from(sample.curvature_rule)[:-1]
-    if sample.objective.restricted or not rules or not total.has_hessian:
+    if not (rules and sample.objective.has_hessian):
         return None
     hessian = cache(lambda rule: total.hessian(sample.point, rule, sample.curvature.root))
 

@@ -18,6 +18,8 @@ _SAME_START = 0.5  # in every coordinate; so near a start is not worth another s
 # Moves off a start that is not finite. The tiny ones suit a coefficient of a huge covariate.
 _JITTERS = [0.1] * 3 + [1.0] * 8 + [1e-4, 1e-8, 1e-12]
 _HIGHER = 0.05  # by which a later search must beat an earlier one: more than a rough ascent leaves
+_SAME_MAXIMUM = 0.5  # in log likelihood: two rough ascents that end closer have met one maximum
+_DOUBT = 4.0  # standard errors of a difference between two maxima, from the choice of subjects
 # The inflation of a coefficient's standard error from which moves along the axes lead nowhere, as
 # when a covariate is far from 0.
 _ENTANGLED = 30.0
@@ -85,3 +87,16 @@ def rough_searches(
             best = other if other.point.value > best.point.value + _HIGHER else best
             searches.append(other)
     return sorted(searches, key=lambda search: search is not best)
+
+
+def rivals(searches: list[Search]) -> list[Search]:
+    """Return the best of a subsample's searches, and others that all the subjects might favour."""
+    found = searches[:1]
+    for search in searches[1:]:
+        gap = found[0].point.value - search.point.value
+        differences = found[0].point.details[0].value - search.point.details[0].value
+        noise = np.sqrt(np.nanmean(differences**2) * search.objective.size)
+        is_new = all(abs(search.point.value - kept.point.value) > _SAME_MAXIMUM for kept in found)
+        if is_new and gap < _DOUBT * noise:
+            found.append(search)
+    return found

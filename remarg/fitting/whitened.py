@@ -15,7 +15,8 @@ from remarg.fitting.ascent import USUAL_GAIN
 from remarg.fitting.convergence import NEAR, approach, finish
 from remarg.fitting.curvature import Curvature, measure
 from remarg.fitting.objective import Objective
-from remarg.fitting.search import NotFinite, Search
+from remarg.fitting.scaling_up import scaled_up
+from remarg.fitting.search import LEVEL, NotFinite, Search
 from remarg.integrate.rule import Rule
 from remarg.likelihood.covariance import FEW_UNITS, Covariance
 from remarg.likelihood.square_root import SquareRoot
@@ -24,11 +25,11 @@ from remarg.likelihood.total import Point
 _STARTS = (0.7, 0.15, 3.0)  # whitened sds; all but the first only where units are few
 _HIGHER = 0.01  # by which a later start must beat an earlier one: more than an ascent leaves
 _ZERO = 0.03  # standard errors; to set so small an eigenvalue to 0 costs at most 5e-4
-_SHRINKAGES = (1.0, 0.1, 0.01, 0.001)  # of the ridge, of which the best at the end is kept
+_SHRINKAGES = (1.0, 0.1, 0.01, 0.001)  # of the ridge, at the end
 # A coordinate is at a limit if it moves by this much, on a log or logit scale or else relative to
 # itself, when the ridge takes another size and shape.
 _RUNNING = 0.1
-_OTHER_RIDGE = 10.0
+_OTHER_RIDGE = 3.0
 
 
 class _Whitened(Objective):
@@ -38,6 +39,10 @@ class _Whitened(Objective):
         super().__init__(own.total, own.reml)
         self.own, self.roots = own, roots
         self.bounded = own.bounded & ~np.any([root.columns for root in roots], axis=0)
+
+    @property
+    def has_hessian(self) -> bool:
+        return False
 
     def coordinates(self, w: np.ndarray) -> np.ndarray:
         """Return the model's own coordinates."""
@@ -69,16 +74,16 @@ class _Whitened(Objective):
 def _best_ascent(objective: _Whitened, first: Search) -> Search:
     """Ascend from multiples of the identity, with the other parameters as in `first`."""
     best, few = None, any(root.covariance.units <= FEW_UNITS for root in objective.roots)
-    basis = objective.axes
+    basis, rule = objective.axes, min(first.rule, first.working_rule, key=objective.rules.index)
     for sd in _STARTS if few else _STARTS[:1]:
         w = first.point.z.copy()
         for root in objective.roots:
             w[root.columns] = root.triangle(sd * np.eye(root.dim))
-        if not np.isfinite((point := objective(w, first.rule)).value):
+        if not np.isfinite((point := objective(w, rule)).value):
             continue
         if best is None:
-            basis = measure(objective, first.rule, point, basis, rescale=True).root
-        search = Search(objective, point, first.rule, basis)
+            basis = measure(objective, rule, point, basis, rescale=True).root
+        search = Search(objective, point, rule, basis)
         search.ascend(USUAL_GAIN)
         if best is None or search.point.value > best.point.value + _HIGHER:
             best = search
@@ -88,35 +93,52 @@ def _best_ascent(objective: _Whitened, first: Search) -> Search:
 
 
 def _singular_part(root: SquareRoot, search: Search) -> tuple[np.ndarray, np.ndarray]:
-    """Return T without the eigenvalues that are 0 but for the search's error, and their vectors."""
+    """Return T with its ridge taken in, and the vectors whose eigenvalues are then set to 0.
+
+    Those are the ones that are 0 but for the search's error.
+    """
     values, vectors = np.linalg.eigh(root.matrix((search.point.z + search.step)[root.columns]))
     moves = np.array([root.matrix(column) for column in search.curvature.root[root.columns].T])
     errors = np.linalg.norm(np.einsum("ij,kil,lj->kj", vectors, moves, vectors), axis=0)
     zero = np.abs(values) < _ZERO * errors
-    return (vectors * np.where(zero, 0, values)) @ vectors.T, vectors[:, zero]
+    values = np.where(zero, 0, np.copysign(np.hypot(values, root.ridge), values))
+    return (vectors * values) @ vectors.T, vectors[:, zero]
+
+
+def _least_ridge(
+    objective: _Whitened, search: Search, w: np.ndarray, singular: Sequence[SquareRoot]
+) -> Point:
+    """Shrink some ridges as far as the model has digits for, and return its verified point."""
+    own, ridges = objective.own, [root.ridge for root in singular]
+    best, kept = Point.outside(w), 1.0
+    for share in _SHRINKAGES if singular else (1.0,):
+        for root, ridge in zip(singular, ridges, strict=True):
+            root.ridge = share * ridge
+        if np.isfinite(z := objective.coordinates(w)).all():
+            point = own(z, own.rules[-1], search.point)
+            if point.value > best.value - LEVEL:
+                best, kept = point, share
+    for root, ridge in zip(singular, ridges, strict=True):
+        root.ridge = kept * ridge
+    if not np.isfinite(best.value):
+        raise NotFinite(best)
+    return best
 
 
 def _in_own_coordinates(objective: _Whitened, search: Search) -> Search:
     """Return a finished search in the model's coordinates, with those at a limit held."""
-    own, w = objective.own, search.point.z + search.step
-    singular = [(root, *_singular_part(root, search)) for root in objective.roots]
-    for root, matrix, _ in singular:
-        w[root.columns] = root.triangle(matrix)
-    z = objective.coordinates(w)
-    basis, other = objective.slopes(w) @ search.curvature.root, z.copy()
-    candidates = np.tile(z, (len(_SHRINKAGES), 1))
-    for root, matrix, null in singular:
-        if count := null.shape[1]:
-            uneven = np.tril(np.ones((count, count)))
-            other[root.columns] = root.solved(matrix, _OTHER_RIDGE * root.ridge * null @ uneven)
-            for candidate, share in zip(candidates, _SHRINKAGES, strict=True):
-                candidate[root.columns] = root.solved(matrix, share * root.ridge * null)
+    own, w, nulls = objective.own, search.point.z + search.step, {}
+    for root in objective.roots:
+        matrix, null = _singular_part(root, search)
+        if null.size:
+            w[root.columns], nulls[root] = root.triangle(matrix), null
+    point = _least_ridge(objective, search, w, list(nulls))
+    z, other = point.z, point.z.copy()
+    basis = objective.slopes(w) @ search.curvature.root
+    for root, null in nulls.items():
+        uneven = _OTHER_RIDGE * root.ridge * null @ np.tril(np.ones((null.shape[1],) * 2))
+        other[root.columns] = root.solved(root.matrix(w[root.columns]), uneven)
     running = np.abs(z - other) > _RUNNING * np.where(own.bounded, 1, np.abs(z))
-    distinct = np.unique(candidates[np.isfinite(candidates).all(axis=1)], axis=0)
-    points = [own(each, own.rules[-1], search.point) for each in distinct]
-    point = max(points or [own(z, own.rules[-1])], key=lambda point: point.value)
-    if not np.isfinite(point.value):
-        raise NotFinite(point)
 
     # An unbounded coordinate goes to 0 instead, where its error is that of its own curvature.
     vanishing, result = running & ~own.bounded, Search(own, point, own.rules[-1])
@@ -132,19 +154,42 @@ def _in_own_coordinates(objective: _Whitened, search: Search) -> Search:
     return result
 
 
-def whitened_search(first: Search, covariances: Sequence[Covariance]) -> tuple[Search, bool]:
+def _is_higher(first: Search, result: Search) -> bool:
+    """Tell whether a search already stood above the maximum that the whitened one found."""
+    if first.point.value < result.point.value - 1:
+        return False
+    verified = first.objective(first.point.z, result.rule, first.point, gradient=False)
+    return verified.value > result.point.value + _HIGHER
+
+
+def whitened_search(
+    first: Search, covariances: Sequence[Covariance], sample: Search | None = None
+) -> tuple[Search, bool]:
     """Return a search in the model's coordinates, and whether it is finished.
 
     If it is not, it stands at the best point that was met, and the usual steps can go on from there
     to a maximum, or to a refusal in the model's own terms.
+
+    Parameters
+    ----------
+    sample
+        A search of a subsample, on which to do most of the work.
     """
-    objective = _Whitened(first.objective, [SquareRoot(c, first.point.z) for c in covariances])
-    search = None
+    roots = [SquareRoot(covariance, first.point.z) for covariance in covariances]
+    objective, search = _Whitened(first.objective, roots), None
     try:
-        search = _best_ascent(objective, first)
+        search = _best_ascent(_Whitened((sample or first).objective, roots), sample or first)
         approach(search, NEAR)
         finish(search)
-        return _in_own_coordinates(objective, search), True
+        if sample:
+            if not search.free.all():
+                raise FitError("The subsample has an estimate at a boundary.")
+            search, finished = scaled_up(search, objective)
+            if not finished:
+                approach(search, NEAR)
+                finish(search)
+        result = _in_own_coordinates(objective, search)
     except FitError:
         other = search and first.branch(objective.coordinates(search.point.z))
         return other if other and other.point.value > first.point.value else first, False
+    return (first, False) if _is_higher(first, result) else (result, True)

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from remarg.backend.progress import progress
 from remarg.errors import FitError, RemargError, StructureError
-from remarg.fitting.maximum import refit
+from remarg.fitting.maximum import refit, require_highest
 from remarg.fitting.result import Fit, require_fit
 from remarg.frontend.sites import Kind
 from remarg.likelihood.bound import BoundModel
@@ -170,16 +170,19 @@ def bootstrap(
     rows, failures = np.full((replicates, len(fit.estimates.entries)), np.nan), []
     params = fit.estimates.space.params(fit.estimates.z)
     point, rebind = {name: np.asarray(value)[None] for name, value in params.items()}, None
+    found = []
     for i in progress("bootstrap", progress_bar, range(replicates)):
         drawn = redraw(part, point, 1, [seed, i], drawn_outcomes(part))
         outcomes = {name: values[0] for name, values in drawn.items()}
         rebind = rebind or rebinder(part, outcomes)
         try:
-            rows[i] = fit.estimates.shown(refit(fit, Likelihood(Parts((rebind(outcomes),)))))
+            found.append(refit(fit, Likelihood(Parts((rebind(outcomes),)))))
+            rows[i] = fit.estimates.shown(found[-1])
         except RemargError as error:
             failures.append(error)
     if len(failures) == replicates:
         raise FitError(f"No replicate could be fitted: {failures[0]}") from failures[0]
+    require_highest(fit, found, "The bootstrap")
     count = len(failures)
     notes = [f"{count} replicates have no estimate; the first because: {e}" for e in failures[:1]]
     return NotedTable(rows, columns=list(fit.estimates.entries)).noted(notes)
