@@ -5,11 +5,12 @@ import argparse
 import pandas as pd
 from tqdm import tqdm
 
-from benchmarks import fits, fresh, sampling, subjects, width
+from benchmarks import fits, fresh, many_parameters, sampling, subjects, width
 
 TABLES = {
     "large": fits.large,
     "small": fits.small,
+    "many": many_parameters.table,
     "gradient": fits.gradient,
     "growth": fits.growth,
     "subjects": subjects.table,
@@ -25,7 +26,7 @@ if __name__ == "__main__":
     parser.add_argument("--repeats", type=int, default=3, help="fresh processes per timing")
     parser.add_argument("--long", type=float, default=60, help="seconds; longer runs are made once")
     parser.add_argument("--only", default="", help="run only the rows whose name holds this text")
-    parser.add_argument("--without-r", action="store_true", help="leave out lme4 and glmmTMB")
+    parser.add_argument("--without-r", action="store_true", help="leave out the R packages")
     options = parser.parse_args()
     runner = fresh.Runner(options.repeats, options.long, options.only, not options.without_r)
     for name in options.tables:

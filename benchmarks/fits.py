@@ -1,5 +1,7 @@
 """Maximum-likelihood fits, large and small, and the cost of one gradient."""
 
+from unittest.mock import patch
+
 import jax
 import numpy as np
 
@@ -8,6 +10,7 @@ from benchmarks import peers
 from benchmarks.fresh import timed
 from benchmarks.real import REAL
 from benchmarks.simulated import DESIGNS, Design
+from remarg.likelihood.integrals import Integrals
 
 
 def _fit(marginal, data):
@@ -16,11 +19,18 @@ def _fit(marginal, data):
     return fit
 
 
+def timed_fit(marginal, data):
+    """Time a fit, and count its passes: the integrations of every subject, a subsample apart."""
+    with patch.object(Integrals, "run", autospec=True, side_effect=Integrals.run) as run:
+        seconds, fit = timed(_fit, marginal, data)
+    passes = sum(call.args[0] is fit.likelihood.parts[0].integrals for call in run.call_args_list)
+    return {"s": seconds, "log likelihood": fit.log_likelihood, "passes": passes}
+
+
 def _fit_design(design):
     data = design.data()
-    seconds, fit = timed(_fit, design.marginal(), data)
     size = sum(column.nbytes for column in data.values()) / 2**30
-    return {"s": seconds, "log likelihood": fit.log_likelihood, "data GB": size}
+    return timed_fit(design.marginal(), data) | {"data GB": size}
 
 
 def _truth(design):
@@ -50,7 +60,7 @@ def large(runner):
         found["glmm"] = runner.median(peers.fit_glmm, design, nodes)
         if runner.with_r and design.r_peer and peers.r_has(design.r_peer):
             found[design.r_peer] = runner.median(peers.fit_r, design, design.r_peer, nodes)
-        row = {"nodes": nodes}
+        row = {"nodes": nodes, "passes": found["remarg"]["passes"]}
         for fitter, result in found.items():
             row |= {f"{fitter} s": result["s"], f"{fitter} GB": result["GB"]}
             row[f"{fitter} error"] = abs(result["log likelihood"] - truth)

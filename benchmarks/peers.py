@@ -14,12 +14,12 @@ _R = """
 suppressMessages(library({package}))
 d <- read.csv("{path}")
 for (factor in intersect(c("g", "h"), names(d))) d[[factor]] <- as.factor(d[[factor]])
-seconds <- system.time({{ fit <- {call}; vcov(fit) }})[["elapsed"]]
+seconds <- system.time({{ fit <- {call} }})[["elapsed"]]
 cat(seconds, sprintf("%.6f", logLik(fit)))
 """
 _CALLS = {
-    "lme4": "glmer({formula}, d, {family}, nAGQ = {nodes})",
-    "glmmTMB": "glmmTMB({formula}, d, {family})",
+    "lme4": "glmer({formula}, d, {family}, nAGQ = {nodes}); vcov(fit)",
+    "glmmTMB": "glmmTMB({formula}, d, {family}); vcov(fit)",
 }
 
 
@@ -38,11 +38,15 @@ def r_has(package):
     return shutil.which("Rscript") and not subprocess.run(command, capture_output=True).returncode
 
 
-def fit_r(design, package, nodes):
-    call = _CALLS[package].format(formula=design.formula, family=design.family, nodes=nodes)
+def timed_r(package, call, table):
+    """Time a call that fits the data frame `d`."""
     with tempfile.TemporaryDirectory() as folder:
-        path = f"{folder}/data.csv"
-        pd.DataFrame(design.columns(design.data())).to_csv(path, index=False)
+        table.to_csv(path := f"{folder}/data.csv", index=False)
         script = _R.format(package=package, path=path, call=call)
         output = subprocess.check_output(["Rscript", "-"], input=script, text=True)
     return dict(zip(["s", "log likelihood"], map(float, output.split()[-2:]), strict=True))
+
+
+def fit_r(design, package, nodes):
+    call = _CALLS[package].format(formula=design.formula, family=design.family, nodes=nodes)
+    return timed_r(package, call, pd.DataFrame(design.columns(design.data())))

@@ -8,6 +8,7 @@ each estimate sharpens the next.
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import null_space
 
 from remarg.fitting.objective import Objective
 from remarg.integrate.rule import Rule
@@ -18,7 +19,6 @@ _ROUNDING = 1e-16  # a smaller singular value of a correlation's root cannot be 
 _FLAT = 1e-6  # a relative curvature below this is lost in the error of the differences
 # Steps in standard errors. A one-sided difference has the larger truncation error.
 _CENTRAL_STEP, _FORWARD_STEP = 0.01, 0.003
-_BOUNDED_STEP = 0.02  # the most on a log or logit scale, over which the curvature itself changes
 # A column is rescaled if the step along it proves over 0.1 standard errors long, or if the column
 # is an axis that proves under 0.01 long. These are the squares.
 _TOO_LONG, _TOO_SHORT = 1e-2, 1e-4
@@ -54,6 +54,10 @@ class Curvature(NamedTuple):
         """Tell whether the curvature before this one was right to within a factor."""
         return bool(np.all((self.eigenvalues > 1 / factor) & (self.eigenvalues < factor)))
 
+    def given(self, held: np.ndarray) -> Curvature:
+        """Return the curvature along the other coordinates, with some held."""
+        return Curvature(self.root @ null_space(_unit_rows(self.root[held])) * ~held[:, None])
+
     def length(self, gradient: np.ndarray) -> float:
         """Return the length of a Newton step, in standard errors."""
         return float(np.linalg.norm(self.root.T @ gradient))
@@ -80,6 +84,10 @@ class Curvature(NamedTuple):
         inflation = np.zeros(len(errors))
         inflation[free] = np.linalg.norm(vectors / np.maximum(values, _ROUNDING), axis=1)
         return inflation
+
+
+def _unit_rows(matrix: np.ndarray) -> np.ndarray:
+    return matrix / np.maximum(np.linalg.norm(matrix, axis=1, keepdims=True), TINY)
 
 
 def shortened(direction: np.ndarray, bounded: np.ndarray, most: float) -> np.ndarray:
@@ -112,7 +120,8 @@ def measure(
         """Return the column, perhaps rescaled, and the negative Hessian times it."""
         change = np.zeros_like(column)
         for _ in range(_RESCALINGS):
-            step = shortened(fraction * column, bounded, fineness * _BOUNDED_STEP)
+            excess = np.abs(fraction * column / (fineness * objective.longest_steps)).max()
+            step = fraction * column / max(1, excess)
             ahead = objective(point.z + step, rule, point)
             behind = objective(point.z - step, rule, point) if central else base
             if not np.isfinite(ahead.value + behind.value):

@@ -83,6 +83,7 @@ def _flat_coordinates(search: Search) -> np.ndarray | None:
         # A curved ridge has a curvature that comes only from the steps' length, or from the
         # distance to its crest. A true one stays the same when both shrink.
         search.newton(_EXACT)
+        root = curvature.given(search.objective.quartic(search.point.z)).root
         ways = root @ np.linalg.qr(root[suspects].T).Q
         finer = measure(search.objective, search.rule, search.point, ways, fineness=_FINER)
         wild = bounded & (errors > _UNIDENTIFIED)

@@ -18,6 +18,7 @@ from remarg.likelihood.total import Point, Total
 
 MOST_NAMED = 8  # parameters in one message, which must stay readable
 _MOST_PARAMETERS = 2000  # the curvature is a dense matrix, and each column costs a gradient
+_BOUNDED_STEP = 0.02  # on a log or logit scale
 _LARGE = 500  # the size from which a log likelihood is nearly quadratic over a few standard errors
 
 
@@ -33,6 +34,8 @@ class Objective:
         the objective is nearly quadratic.
     bounded
         Which coordinates are on a log or logit scale, through a constraint or in the model itself.
+    longest_steps
+        For each coordinate, the longest step of a difference over which the curvature holds.
     costly, ceiling
         The coordinates that make an evaluation dearer as they grow, and the value past which they
         count as out of bounds, until a search has a reason to raise it.
@@ -53,6 +56,7 @@ class Objective:
         self.rules, self.size, self.is_large = total.rules, total.size, total.size >= _LARGE
         logs = np.isin(self.space.sites, form.log_scales(self.part))
         self.bounded = self.space.bounded(self.part) | logs
+        self.longest_steps = np.where(self.bounded, _BOUNDED_STEP, np.inf)
         self.restricted = Restricted(total, np.isin(self.space.sites, reml)) if reml else None
         self.costly = np.isin(self.space.sites, form.count_parameters(self.part))
         self.ceiling = np.inf
@@ -79,6 +83,10 @@ class Objective:
     def has_hessian(self) -> bool:
         """Whether its Hessian is that of `total`, and can be had in one pass."""
         return self.restricted is None and self.total.has_hessian
+
+    def quartic(self, z: np.ndarray) -> np.ndarray:
+        """Flag the coordinates in which the objective may lack curvature, and yet fall away."""
+        return np.zeros(len(z), bool)
 
     def rules_from(self, rule: Rule) -> Sequence[Rule]:
         """Return a rule and all that are finer."""

@@ -24,6 +24,7 @@ _NEWTON_STEPS, _CONTRACTION = 8, 0.6  # a step that shrinks less shows that the 
 _ROUGHNESS = 0.5  # by which a cheap rule's value may fall on a step that its gradient favours
 _SADDLE_STEPS = (1, -1, 0.2, -0.2)  # standard errors; a long one leaves the saddle soonest
 _RUNAWAY = 18  # on a log scale: the square of exp(-18) is lost in rounding
+_FARTHEST = 30  # from the start, on a log scale
 LEVEL = 1e-7  # a change in the objective below this is rounding
 
 
@@ -121,6 +122,11 @@ class Search:
         function = partial(self.objective, rule=self.rule)
         root = shortened(self.curvature.root, self.bounded, 1)
         self.point = ascend(function, self.objective.size, self.point, root, gain, most)
+        # Where a log scale is flat, a line search may go so far that no scan could come back.
+        nearer = np.clip(self.point.z, self.first.z - _FARTHEST, self.first.z + _FARTHEST)
+        if np.any(far := self.bounded & self.free & (nearer != self.point.z)):
+            back = self.at(np.where(far, nearer, self.point.z))
+            self.point = back if back.value > self.point.value - gain else self.point
 
     def newton(self, close: float) -> bool:
         """Take Newton steps while they shrink quickly; tell whether the next is within `close`."""

@@ -49,12 +49,6 @@ def prior_centre(space: Space) -> np.ndarray | None:
     return found.x if np.all(np.abs(found.x) < _IMPROPER) else None
 
 
-def _given_the_rest(root: np.ndarray, which: np.ndarray) -> np.ndarray:
-    """Return a root of some coordinates' covariance, given all the others."""
-    triangle = np.linalg.qr(np.vstack([root[~which], root[which]]).T).R.T
-    return triangle[-which.sum() :, -which.sum() :]
-
-
 def rough_searches(
     objective: Objective, start: np.ndarray, tries: int, centre: np.ndarray | None = None
 ) -> list[Search]:
@@ -76,7 +70,7 @@ def rough_searches(
     moves = np.diag(scale)
     if entangled:
         real = ~objective.bounded
-        moves[np.ix_(real, real)] = _given_the_rest(local.root, real) * np.sqrt(objective.size)
+        moves[np.ix_(real, real)] = local.given(~real).root[real] * np.sqrt(objective.size)
     for attempt in range(1, tries):
         z = (first.z if attempt % 2 else start) + moves @ rng.normal(size=len(start))
         if attempt == 1 and centre is not None and not np.allclose(centre, start, atol=_SAME_START):

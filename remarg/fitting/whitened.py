@@ -24,6 +24,8 @@ from remarg.likelihood.total import Point
 
 _STARTS = (0.7, 0.15, 3.0)  # whitened sds; all but the first only where units are few
 _HIGHER = 0.01  # by which a later start must beat an earlier one: more than an ascent leaves
+# Below the first of these the objective may be quartic in a root, which calls for short steps.
+_SMALL_ROOT, _ROOT_STEP = 0.05, 0.002
 _ZERO = 0.03  # standard errors; to set so small an eigenvalue to 0 costs at most 5e-4
 _SHRINKAGES = (1.0, 0.1, 0.01, 0.001)  # of the ridge, at the end
 # A coordinate is at a limit if it moves by this much, on a log or logit scale or else relative to
@@ -38,11 +40,19 @@ class _Whitened(Objective):
     def __init__(self, own: Objective, roots: Sequence[SquareRoot]) -> None:
         super().__init__(own.total, own.reml)
         self.own, self.roots = own, roots
-        self.bounded = own.bounded & ~np.any([root.columns for root in roots], axis=0)
+        of_roots = np.any([root.columns for root in roots], axis=0)
+        self.bounded = own.bounded & ~of_roots
+        self.longest_steps = np.where(of_roots, _ROOT_STEP, own.longest_steps)
 
     @property
     def has_hessian(self) -> bool:
         return False
+
+    def quartic(self, z: np.ndarray) -> np.ndarray:
+        found = super().quartic(z)
+        for root in self.roots:
+            found[root.columns] = np.linalg.svdvals(root.matrix(z[root.columns]))[-1] < _SMALL_ROOT
+        return found
 
     def coordinates(self, w: np.ndarray) -> np.ndarray:
         """Return the model's own coordinates."""
