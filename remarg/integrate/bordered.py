@@ -6,8 +6,8 @@ the Newton step need only A's blocks and the Schur complement C - B'A⁻¹B. `De
 coordinate lies, and `examine` returns the gradient and the factorised Hessian at a point.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -57,8 +57,9 @@ class Design:
     tile_subject: np.ndarray
 
     @classmethod
-    def of(cls, dims: Sequence[int], subject: Sequence[np.ndarray], subjects: int) -> Design:
-        main = int(np.argmax([dim * len(s) for dim, s in zip(dims, subject, strict=True)]))
+    def of(
+        cls, dims: Sequence[int], subject: Sequence[np.ndarray], subjects: int, main: int
+    ) -> Design:
         filled, place = np.zeros(subjects, int), []
         for f, (dim, owner) in enumerate(zip(dims, subject, strict=True)):
             place.append(None if f == main else filled[owner] + dim * _rank_within(owner))
@@ -138,7 +139,7 @@ class Bordered:
         return step, decrement, unrolled.largest(jnp.stack(lengths))
 
 
-def _term_derivatives(terms: Terms, x: Points, dims: Sequence[int]) -> tuple[Any, Any]:
+def term_derivatives(terms: Terms, x: Points, dims: Sequence[int]) -> tuple[Any, Any]:
     """Return each term's first and second derivatives by the coordinates of its own units.
 
     A term has one unit in each factor, so moving all units together moves only those.
@@ -157,25 +158,55 @@ def _term_derivatives(terms: Terms, x: Points, dims: Sequence[int]) -> tuple[Any
     return first, second
 
 
+class Derivatives(NamedTuple):
+    """A term's derivatives by the coordinates of its elements' own units.
+
+    Attributes
+    ----------
+    owners
+        By factor, each element's unit, or None if the term has none there.
+    first, second
+        By factor, and by pair of factors, with the elements on the last axis. Those by the main
+        factor alone may be left out if they are zero.
+    """
+
+    owners: Sequence[Array | None]
+    first: Mapping[int, Array]
+    second: Mapping[tuple[int, int], Array]
+
+    @classmethod
+    def of(
+        cls, owners: Sequence[Array | None], first: Array, second: Array, dims: Sequence[int]
+    ) -> Derivatives:
+        """Split the results of `term_derivatives` by factor."""
+        spans = {f: slice(sum(dims[:f]), sum(dims[: f + 1])) for f in range(len(dims))}
+        pairs = {(f, g): second[spans[f], spans[g]] for f in spans for g in spans}
+        return cls(owners, {f: first[span] for f, span in spans.items()}, pairs)
+
+
 def examine(design: Design, terms: Terms, x: Points) -> tuple[Points, Bordered]:
     """Return the gradient and the curvature at a point."""
-    dims, main, (subjects, width) = design.dims, design.main, design.border_shape
-    q, n = x[main].shape
-    span = [slice(sum(dims[:f]), sum(dims[: f + 1])) for f in range(len(dims))]
-    gradient = [jnp.zeros_like(part) for part in x]
+    found = zip(terms(x), *term_derivatives(terms, x, design.dims), strict=True)
+    return assemble(design, [Derivatives.of(term[1], *both, design.dims) for term, *both in found])
+
+
+def assemble(design: Design, terms: Iterable[Derivatives]) -> tuple[Points, Bordered]:
+    """Add up the terms' derivatives into the gradient and the curvature."""
+    main, (subjects, width) = design.main, design.border_shape
+    gradient = [jnp.zeros((d, len(s))) for d, s in zip(design.dims, design.subject, strict=True)]
+    q, n = gradient[main].shape
     own, cross = jnp.zeros((q, q, n)), jnp.zeros((q, n, width))
     border = design.vacant[:, None] * jnp.eye(width)
-    for (_, owners), first, second in zip(
-        terms(x), *_term_derivatives(terms, x, dims), strict=True
-    ):
+    for owners, first, second in terms:
         present = {f: jnp.maximum(o, 0) for f, o in enumerate(owners) if o is not None}
         places = {f: design.cells(f)[1][:, present[f]] for f in design.others if f in present}
         for f, owner in present.items():
-            gradient[f] = gradient[f].at[:, owner].add(first[span[f]])
-            if f == main:
-                own = own.at[..., owner].add(-second[span[f], span[f]])
+            if f in first:
+                gradient[f] = gradient[f].at[:, owner].add(first[f])
+            if f == main and (f, f) in second:
+                own = own.at[..., owner].add(-second[f, f])
             for g, place in places.items():
-                block = -second[span[f], span[g]]
+                block = -second[f, g]
                 if f == main:
                     cross = cross.at[:, owner, place].add(block)
                 else:

@@ -116,6 +116,45 @@ with_gradient.defvjp(_remember, _pull_back, symbolic_zeros=True)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
+def with_shares(
+    height: Callable[[Any, Array, Array], Array], inputs: Any, value: Array, shares: Array
+) -> Array:
+    """Return `value`, a log sum whose nodes' `shares` are all known, with its derivative.
+
+    `height(inputs, k, counts)` is the log of each unit's k-th addend. It must be well behaved for
+    the units where `counts` is false.
+    """
+    return value
+
+
+def _remember_shares(_: object, *arguments: Any) -> tuple[Array, Any]:
+    inputs, value, shares = jax.tree.map(lambda leaf: leaf.value, arguments)
+    return value, (inputs, shares, _perturbed(arguments[0]))
+
+
+def _pull_back_shares(
+    height: Callable[[Any, Array, Array], Array], remembered: Any, cotangent: Array | SymbolicZero
+) -> tuple[Any, None, None]:
+    inputs, shares, wanted = remembered
+    live = _live(inputs, wanted)
+    if isinstance(cotangent, SymbolicZero) or not live:
+        return None, None, None
+    counts = (shares > NEGLIGIBLE) & (cotangent != 0)
+    weights = jnp.where(counts, shares * cotangent, 0)
+
+    def add(k: Array, total: Leaves) -> Leaves:
+        pull = jax.vjp(lambda live: height(_with(inputs, live), k, counts[k]), live)[1]
+        return jax.tree.map(jnp.add, total, pull(weights[k])[0])
+
+    count = jnp.max(jnp.where(counts, jnp.arange(1, len(shares) + 1)[:, None], 0))
+    total = lax.fori_loop(0, count, add, jax.tree.map(jnp.zeros_like, live))
+    return _with(inputs, total, keep=False), None, None
+
+
+with_shares.defvjp(_remember_shares, _pull_back_shares, symbolic_zeros=True)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
 def placed_by(place: Callable[[Task, Array], Placement], task: Task, found: Placement) -> Placement:
     """Return a placement that was found, with the derivative of `place(task, centre)`.
 

@@ -71,6 +71,7 @@ def find_modes(
     root: Array | None = None,
     spread: Callable[[Array], Coordinates] = lambda per_unit: per_unit,
     stragglers: int | Array = 0,
+    blurred: float = _ROUNDING_DECREMENT,
 ) -> tuple[Coordinates, NewtonStep, Array]:
     """Return the modes, what was last seen near them, and whether each search converged.
 
@@ -84,6 +85,8 @@ def find_modes(
         Maps one value per unit to values that broadcast against a point.
     stragglers
         Once no more than so many units are left, they get one more step, and then the value -inf.
+    blurred
+        The decrement below which the value is too rough to tell whether a step gained.
     """
 
     def choose(flag: Array, yes: Coordinates, no: Coordinates) -> Coordinates:
@@ -95,7 +98,7 @@ def find_modes(
     def advance(state: _State) -> _State:
         old, new, t = state.newton, examine(state.trial, state.newton.root), state.fraction
         # Close to the mode, a smaller gradient is the only sign of progress.
-        closer = old.within(_ROUNDING_DECREMENT) & (new.decrement < old.decrement)
+        closer = old.within(blurred) & (new.decrement < old.decrement)
         better = (new.value - old.value > 0) | closer
         accept = jnp.isfinite(new.value + new.decrement) & better & ~state.done
         newton = jax.tree.map(

@@ -2,6 +2,7 @@
 
 Each factor's coordinates fall into blocks by their domain: counts, finite codes and reals. The
 blocks get one integrator each, nested in order, unless one joint integrator can take them all.
+In a crossed design one integrator takes the smaller factors, and the largest is nested in it.
 This is the only module that names the integrators' classes.
 """
 
@@ -18,6 +19,7 @@ from remarg.backend import function
 from remarg.errors import AccuracyError, StructureError
 from remarg.frontend.sites import Aspect
 from remarg.integrate.bordered import Design
+from remarg.integrate.crossed import INNER_SHARE, Crossed
 from remarg.integrate.discrete import FIRST_COUNTS, Count, Finite
 from remarg.integrate.fixed_rules import GaussHermite
 from remarg.integrate.gaussian import ExactGaussian
@@ -34,6 +36,7 @@ from remarg.integrate.integrator import Integrator
 from remarg.integrate.laplace import LaplaceMethod, normal_points
 from remarg.integrate.quadrature import Quadrature
 from remarg.integrate.several_factors import SeveralFactors
+from remarg.integrate.small_rules import AboutCount, AboutMode, AllStates, SmallRule
 from remarg.integrate.sobol import Sobol
 from remarg.ir.graph import Var
 from remarg.proof.concavity import is_concave
@@ -100,6 +103,18 @@ def _blocks(table: TermTable) -> list[_Block]:
     return blocks
 
 
+def largest_factor(table: TermTable) -> Factor:
+    """Return the factor with the most coordinates, among those with discrete ones if any has."""
+    blocks = _blocks(table)
+
+    def rank(factor: Factor) -> tuple[bool, int]:
+        own = [block for block in blocks if block.factor is factor]
+        discrete = any(block.domain is not _Domain.REAL for block in own)
+        return discrete, factor.size * sum(block.dim for block in own)
+
+    return max(reversed(table.grouping.factors), key=rank)
+
+
 class Plan:
     """The integrators for one choice of terms and of rule.
 
@@ -126,12 +141,26 @@ class Plan:
         self._terms = table.numbers(roles)
         self._density = [table.terms[i].var for i in self._terms]
         self._joint = self._is_joint(Role.DATA in roles)
+        self._crossed = table.grouping.crossed and Role.DATA in roles and not self._joint
+        # How many blocks, from the first, are the factors of one integrator.
+        self._together = len(self._blocks) if self._joint else 0
+        if self._crossed:
+            inner = largest_factor(table)
+            self._blocks.sort(key=lambda block: block.factor is inner)
+            self._together = sum(block.factor is not inner for block in self._blocks)
         self.slots = tuple(
-            replace(slot, depth=0 if self._joint else i, factor=i if self._joint else None)
+            replace(slot, depth=self._depth(i), factor=i if i < self._together else None)
             for i, block in enumerate(self._blocks)
             for slot in block.slots
         )
-        self.integrators = (self._joint_integrator(),) if self._joint else self._chain()
+        if self._crossed:
+            self.integrators = self._crossed_chain()
+        else:
+            self.integrators = (self._joint_integrator(),) if self._joint else self._chain()
+
+    def _depth(self, block: int) -> int:
+        """Return the place in the chain of a block's integrator."""
+        return max(block - max(self._together - 1, 0), 0)
 
     @cached_property
     def _reverse_only(self) -> bool:
@@ -158,17 +187,68 @@ class Plan:
         if continuous and self._degree(blocks, self._density) <= 2:
             few = all(block.dim <= _FEW_EFFECTS for block in blocks)
             return grouping.crossed or not few or self._degree(blocks, self._averaged) <= 1
-        if continuous and self._fixed is not None and self._fixed.n == 1:
-            return True
-        if grouping.crossed:
-            largest = max(grouping.factors, key=lambda factor: factor.size)
-            raise AccuracyError(
-                f"The effects {list(self._table.units)} are crossed and the model is not "
-                "Gaussian, so no rule reaches a tolerance. Either name one factor alone, best "
-                f"{list(largest.sites)}, and sample the rest with remarg.nuts, or, for continuous "
-                "effects, accept the approximation of rule=remarg.Laplace()."
+        return continuous and self._fixed is not None and self._fixed.n == 1
+
+    def _check_crossed(self) -> None:
+        """Refuse the crossed models for which there is no integrator."""
+        sites, inner = list(self._table.units), self._blocks[-1].factor
+        alone = (
+            f"name one factor alone, best {list(inner.sites)}, and sample the rest with remarg.nuts"
+        )
+        if self._fixed is not None:
+            raise StructureError(
+                f"rule={self._fixed} cannot be used for the crossed effects {sites}. Leave `rule` "
+                "out, or use remarg.Laplace() if all are continuous."
             )
-        return False
+        if self._reverse_only:
+            raise StructureError(
+                f"The effects {sites} are crossed, which needs forward-mode derivatives, and a "
+                f"step of the model, such as an ODE solver, has none. Instead, {alone}."
+            )
+        for block in self._blocks:
+            if block.factor is not inner and block.domain is not _Domain.REAL:
+                raise StructureError(
+                    f"The effects {list(block.sites)} and {list(inner.sites)} are crossed, and "
+                    "both are discrete or have a prior with a kink or several components. Only one "
+                    "factor may: give the others smooth, continuous priors."
+                )
+            if block.factor is inner and block.dim > _MOST_PRODUCT_EFFECTS:
+                raise AccuracyError(
+                    f"The largest of the crossed factors has {block.dim} effects per level in "
+                    f"{list(block.sites)}, and the limit is {_MOST_PRODUCT_EFFECTS}. Either "
+                    f"{alone}, or accept the approximation of rule=remarg.Laplace()."
+                )
+
+    def _crossed_chain(self) -> tuple[Integrator, ...]:
+        self._check_crossed()
+        outer, inner = self._blocks[: self._together], self._blocks[self._together :]
+        factor, size = inner[0].factor, self._table.subjects
+        small = SmallRule.of([self._small_rule(block) for block in inner], list(factor.sites))
+        dims = [*(block.dim for block in outer), small.features.shape[1]]
+        subjects = [*(block.factor.subject for block in outer), factor.subject]
+        sources = [self._table.traced.vars[slot.key] for slot in self.slots]
+        real = all(block.domain is _Domain.REAL for block in inner)
+        first = Crossed.of(
+            Design.of(dims, subjects, size, len(outer)),
+            small,
+            rows=sum(map(self._graph.size, self._density)),
+            concave=real and is_concave(self._graph, sources, self._density),
+            by_default=self._tol is None,
+        )
+        share = (first.share / np.maximum(np.bincount(factor.subject, minlength=size), 1))[
+            factor.subject
+        ]
+        fields = {"size": factor.size, "share": INNER_SHARE * share / len(inner)}
+        parents = [factor.subject, *[None] * (len(inner) - 1)]
+        return first, *(
+            self._integrator(block, True, {**fields, "dim": block.dim, "parent": parent})
+            for block, parent in zip(inner, parents, strict=True)
+        )
+
+    def _small_rule(self, block: _Block) -> AllStates | AboutCount | AboutMode:
+        if block.domain is _Domain.REAL:
+            return AboutMode(block.dim)
+        return AllStates(block.states) if block.domain is _Domain.FINITE else AboutCount(block.dim)
 
     def _laplace(self, blocks: Sequence[_Block], nodes: int, **fields: Any) -> LaplaceMethod:
         quadratic = self._degree(blocks, self._density) <= 2
@@ -183,7 +263,8 @@ class Plan:
 
     def _joint_integrator(self) -> LaplaceMethod:
         size, dims = self._table.subjects, [block.dim for block in self._blocks]
-        design = Design.of(dims, [block.factor.subject for block in self._blocks], size)
+        main = int(np.argmax([block.dim * block.factor.size for block in self._blocks]))
+        design = Design.of(dims, [block.factor.subject for block in self._blocks], size, main)
         fields = {"size": size, "dim": sum(dims), "parent": None, "share": 1.0, "design": design}
         return self._laplace(self._blocks, 1, **fields)
 
@@ -233,10 +314,12 @@ class Plan:
                 "rule=remarg.Laplace()."
             )
         fields["reverse_only"] = self._reverse_only
-        fields["joint_dim"] = sum(b.dim for b in self._blocks if b.domain is _Domain.REAL)
+        nested_blocks = self._blocks[self._together :]
+        fields["joint_dim"] = sum(b.dim for b in nested_blocks if b.domain is _Domain.REAL)
         sources = [self._table.traced.vars[slot.key] for slot in block.slots]
         fields["concave"] = last and is_concave(self._graph, sources, self._density)
-        loose = self._tol is None or self._tol >= _LEAST_SOBOL_TOL
+        # The units of a crossed block share one tolerance, which leaves each a tight one.
+        loose = not self._crossed and (self._tol is None or self._tol >= _LEAST_SOBOL_TOL)
         if dim > (_FEW_EFFECTS if loose else _MOST_PRODUCT_EFFECTS):
             return Sobol(budget=_MOST_NESTED_POINTS if nested else _MOST_NODES, **fields)
         return Quadrature(budget=_MOST_NODES_BY_DIM.get(dim, _MOST_NODES) // cut, **fields)
@@ -253,8 +336,12 @@ class Plan:
         """Give each element to the last integrator of the innermost factor that it touches."""
         owners = [block.factor.owners[term] for block in self._blocks]
         var = self._table.terms[term].var
+        flat: tuple[np.ndarray | None, ...] = ()
+        if self._together:
+            flat = tuple(None if o is None else o.ravel() for o in owners[: self._together + 1])
+        if self._crossed:
+            owners = [self._table.owners[term], *owners[self._together :]]
         if self._joint:
-            flat = tuple(None if owner is None else owner.ravel() for owner in owners)
             summation = Summation.of(self._table.owners[term], self.integrators[0].size)
             return (
                 [(Contribution(term, 0, summation, flat), var)]
@@ -269,10 +356,10 @@ class Plan:
         for depth, owner in reversed(list(enumerate(owners))):
             if owner is not None and ((owner >= 0) & ~taken).any():
                 own, size = np.where(taken, -1, owner), self.integrators[depth].size
-                folded = sum_ahead(self._graph, var, own, size)
+                folded = None if self._crossed else sum_ahead(self._graph, var, own, size)
                 summation = Summation.of(own if folded is None else np.arange(size), size)
                 contributions.append(
-                    (Contribution(term, depth, summation), var if folded is None else folded)
+                    (Contribution(term, depth, summation, flat), var if folded is None else folded)
                 )
                 taken = taken | (owner >= 0)
         return contributions
@@ -285,8 +372,8 @@ class Plan:
                 absent[slice(*slot.rows), slice(None) if slot.index is None else slot.index] = False
             absent[:, block.factor.size - block.factor.idle :] = True
             if absent.any():
-                depth, factor = (0, i) if self._joint else (i, None)
-                owner = block.factor.subject if self._joint else np.arange(block.factor.size)
+                depth, factor = self._depth(i), i if i < self._together else None
+                owner = np.arange(block.factor.size) if factor is None else block.factor.subject
                 found.append(
                     AbsentCoordinates(
                         depth, factor, absent, Summation.of(owner, self.integrators[depth].size)
@@ -317,4 +404,7 @@ class Plan:
             }
 
         owners = tuple(dict(units(block)) for block in self._blocks[: len(self.integrators)])
+        if self._crossed:
+            subjects = {i: np.maximum(self._table.owners[i], 0) for i in terms}
+            owners = (subjects, *(dict(units(block)) for block in self._blocks[self._together :]))
         return function.on_device(Readout(self._placed(terms), owners))

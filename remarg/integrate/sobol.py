@@ -25,11 +25,12 @@ from remarg.integrate.node_sums import Summed, sum_nodes
 from remarg.integrate.product import Product, hermite_table
 from remarg.integrate.rule import Settings, Use
 from remarg.ir.pytree import record
+from remarg.ir.types import AnyArray
 
-_REPLICATES = 16  # enough for a usable standard error
+REPLICATES = 16  # enough for a usable standard error
 _BITS = 15  # of a point's number within its replicate
-_PRECISION = 30  # bits of each coordinate
-_STANDARD_ERRORS = 5  # make up the reported error
+PRECISION = 30  # bits of each coordinate
+STANDARD_ERRORS = 5  # make up the reported error
 _ROTATIONS = 4096  # distinct ones, which the units take in turn
 _PILOT = 512  # points that only place those of a larger rule
 # Powers of two, at which a Sobol sequence is balanced.
@@ -45,17 +46,28 @@ _DOUBTFUL = 0.2  # the relative error of a sweep whose moments get half the weig
 
 
 @cache
-def _generators(dim: int) -> np.ndarray:
+def generators(dim: int, bits: int = _BITS) -> np.ndarray:
     """Return, per replicate, a scrambled sequence's first point and its direction numbers."""
     from scipy.stats import qmc  # slow to import, and few models need it
 
-    steps = 2 ** np.arange(_BITS)
+    steps = 2 ** np.arange(bits)
     tables = []
-    for seed in range(_REPLICATES):
-        points = qmc.Sobol(dim, bits=_PRECISION, rng=seed).random_base2(_BITS)
-        codes = (points * 2**_PRECISION).astype(np.int64)
+    for seed in range(REPLICATES):
+        points = qmc.Sobol(dim, bits=PRECISION, rng=seed).random_base2(bits)
+        codes = (points * 2**PRECISION).astype(np.int64)
         tables.append(np.vstack([codes[:1], codes[steps] ^ codes[steps - 1]]))
     return np.stack(tables)
+
+
+def uniforms(tables: AnyArray, k: Array, replicates: int | Array, shift: int | AnyArray) -> Array:
+    """Return the point behind the k-th node, where pairs of nodes take the replicates in turn.
+
+    `tables` is from `generators`. The integers `shift` flip bits, which keeps a sequence balanced.
+    """
+    table, number = jnp.asarray(tables)[(k >> 1) % replicates], k // (2 * replicates)
+    used = ((2 * (number ^ (number >> 1)) + 1) >> jnp.arange(len(table))) & 1
+    code = lax.reduce(table * used[:, None], np.int64(0), lax.bitwise_xor, (0,)) ^ shift
+    return (code + 0.5) / 2**PRECISION
 
 
 def _rotated(root: Array) -> Array:
@@ -80,16 +92,13 @@ class SobolPoints:
     root: Array
     log_volume: Array
     count: Array
-    replicates: int | Array = _REPLICATES
+    replicates: int | Array = REPLICATES
     shift: int | Array = 0
 
     def _standard(self, k: Array) -> tuple[Array, Array]:
         q = len(self.centre)
-        table = jnp.asarray(_generators(q + 1))[(k >> 1) % self.replicates]
-        number = k // (2 * self.replicates)
-        used = ((2 * (number ^ (number >> 1)) + 1) >> jnp.arange(_BITS + 1)) & 1
-        code = lax.reduce(table * used[:, None], np.int64(0), lax.bitwise_xor, (0,)) ^ self.shift
-        uniform, power = (code + 0.5) / 2**_PRECISION, 1 / np.sqrt(2 * q)
+        uniform = uniforms(generators(q + 1), k, self.replicates, self.shift)
+        power = 1 / np.sqrt(2 * q)
         u, normal = uniform[0], ndtri(uniform[1:]) * (1 - 2 * (k & 1))
         # The distance is log-logistic, and its log is 1.8 times as spread out as under a normal.
         radius = np.sqrt(q) * (u / (1 - u)) ** power
@@ -102,18 +111,18 @@ class SobolPoints:
 
     def statistics(self, k: Array) -> Array:
         z = kernel(self._standard)(k)[0]
-        replicate = (k >> 1) % _REPLICATES == jnp.arange(_REPLICATES)
+        replicate = (k >> 1) % REPLICATES == jnp.arange(REPLICATES)
         return jnp.concatenate([replicate, z, (z @ z)[None]])
 
     def standard_error(self, statistics: Array) -> Array:
-        return jnp.std(statistics[:_REPLICATES], axis=0, ddof=1) * np.sqrt(_REPLICATES)
+        return jnp.std(statistics[:REPLICATES], axis=0, ddof=1) * np.sqrt(REPLICATES)
 
     def refitted(self, statistics: Array) -> SobolPoints:
         """Move towards the integrand's mean and spread, as far as a sweep can be trusted.
 
         A skewed integrand is much wider than its curvature at the mode suggests.
         """
-        q, mean = len(self.centre), statistics[_REPLICATES:-1]
+        q, mean = len(self.centre), statistics[REPLICATES:-1]
         variance = (statistics[-1] - unrolled.total(mean * mean)) / q
         trust = (variance > 0) / (1 + (self.standard_error(statistics) / _DOUBTFUL) ** 2)
         scale = jnp.sqrt(1 + trust * (variance - 1))
@@ -171,9 +180,9 @@ class Sobol(Continuous):
             # One long sequence is far more accurate than several, but cannot tell its own error.
             checked = settings.verify | (state[1].count < least)
             fewest = jnp.maximum(state[1].count >> (_BITS + 1), 1)
-            grid = replace(state[1], replicates=jnp.where(checked, _REPLICATES, fewest))
+            grid = replace(state[1], replicates=jnp.where(checked, REPLICATES, fewest))
             result = sum_nodes(task, grid)
-            error = _STANDARD_ERRORS * grid.standard_error(result.statistics)
+            error = STANDARD_ERRORS * grid.standard_error(result.statistics)
             error = pick(settings.verify, jnp.where(single, error, jnp.inf), 0.0)
             worst = jnp.max(jnp.where(alive & single, error / target, 0))
             going = (grid.count < least) | ((worst > 1) & (grid.count < self.budget))
@@ -193,6 +202,6 @@ class Sobol(Continuous):
     def shift(self, grid: SobolPoints, uniform: Array) -> SobolPoints:
         # Random signs keep the units from sharing their candidate points.
         signs = jnp.where((uniform * 2**20) % 1 < 0.5, -1, 1)
-        numbers = jnp.append(uniform[:, 0], (uniform[0, 0] * 2**_PRECISION) % 1)
-        shift = (numbers * 2**_PRECISION).astype(int)
+        numbers = jnp.append(uniform[:, 0], (uniform[0, 0] * 2**PRECISION) % 1)
+        shift = (numbers * 2**PRECISION).astype(int)
         return replace(grid, root=grid.root * signs, shift=shift)
