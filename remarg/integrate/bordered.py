@@ -18,6 +18,7 @@ from jax.scipy.linalg import solve_triangular
 from remarg.backend import unrolled
 from remarg.errors import StructureError
 from remarg.ir.pytree import record, static
+from remarg.ir.types import AnyArray
 
 WIDEST_BORDER = 3000  # effects; the dense Cholesky factor takes time as the cube of this
 MOST_ENTRIES = 60_000_000  # of the matrices, half a gigabyte for each copy
@@ -87,6 +88,11 @@ class Design:
     def border_shape(self) -> tuple[int, ...]:
         """The number of subjects, and of places in the widest one's border."""
         return self.vacant.shape
+
+    @property
+    def filled(self) -> AnyArray:
+        """How many places of the border each subject fills, or 1 if none."""
+        return (1 - self.vacant).sum(axis=1).clip(1)
 
     @property
     def others(self) -> list[int]:

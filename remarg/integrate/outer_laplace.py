@@ -12,6 +12,7 @@ and B their covariance with s. So -∇²F is a Schur complement, as in `bordered
 A point is an array of shape (place in the border, block).
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -24,13 +25,14 @@ from jax.scipy.special import logsumexp
 from remarg.backend.hybrid_jit import kernel
 from remarg.integrate import bordered
 from remarg.integrate.bordered import Derivatives, Design, Points
-from remarg.integrate.integrator import Task
-from remarg.integrate.mode_search import NewtonStep, find_modes
+from remarg.integrate.integrator import Flag, Task
+from remarg.integrate.mode_search import START, NewtonStep, find_modes
 from remarg.integrate.small_rules import Nodes, SmallRule
 from remarg.ir.pytree import record
 
 _RIDGE = 1e-10  # added to the features' variances, which are 0 where a unit's state is certain
 _AT_MODE = 1e-5  # squared sds, before two more Newton steps
+_MARGIN = 3  # how far below the tolerance, in logs, the mass of a second mode must be
 
 
 class Gaussian(NamedTuple):
@@ -126,8 +128,8 @@ class OuterLaplace:
         log_volume = -jnp.sum(jnp.log(jnp.diagonal(matrix.factor, axis1=1, axis2=2)), axis=1)
         return value, gradient.T, Gaussian(x, root, log_volume), matrix.definite
 
-    def search(self, task: Task, start: Array) -> tuple[Gaussian, Array, Array]:
-        """Return the Gaussian near each block's mode, F there, and whether the mode was found."""
+    def _search(self, task: Task, start: Array) -> tuple[Gaussian, Array]:
+        """Return the Gaussian near each block's mode, and its log mass, or -inf if none is found."""
 
         def examine(x: Array, _: Array) -> NewtonStep:
             nodes = self.small(task, self.by_factor(x))
@@ -147,7 +149,42 @@ class OuterLaplace:
         near, last, found = find_modes(examine, start, size, _AT_MODE, root, blurred=width)
         assert last.root is not None
         log_volume = jnp.sum(jnp.log(last.root[np.diag_indices(width)]), axis=0)
-        return Gaussian(near, last.root, log_volume), last.value, found
+        mass = jnp.where(found, last.value + log_volume, -jnp.inf)
+        return Gaussian(near, last.root, log_volume), mass
+
+    def main_mode(self, task: Task, thorough: Flag) -> tuple[Gaussian, Array]:
+        """Return the Gaussian near each block's mode, and whether there is just one that matters.
+
+        If `thorough`, search again from its mirror image in the prior's centre. That finds the
+        second mode of a product of two effects, whose signs can change together.
+        """
+        size, width = self.design.border_shape
+        start = jnp.full((width, size), START) if task.start is None else task.start
+        if thorough is False:
+            gaussian, mass = self._search(task, start)
+            return gaussian, mass > -jnp.inf
+
+        def again(i: Array, state: tuple[Gaussian, Array, Array]) -> tuple[Gaussian, Array, Array]:
+            old, old_mass, _ = state
+            new, mass = self._search(task, jnp.where(i == 0, start, -old.mode))
+            sds = jnp.sqrt(jnp.sum(old.root**2, axis=1))
+            apart = (i == 0) | jnp.any(jnp.abs(new.mode - old.mode) > sds, axis=0)
+            rival = apart & (jnp.abs(mass - old_mass) < _MARGIN - jnp.log(task.tol))
+            swap = (i == 0) | (apart & (mass > old_mass))
+            return *jax.tree.map(partial(jnp.where, swap), (new, mass), (old, old_mass)), rival
+
+        zeros = jnp.zeros(size)
+        blank = Gaussian(start, jnp.zeros((width, width, size)), zeros), zeros - jnp.inf, zeros > 0
+        gaussian, mass, rival = lax.fori_loop(0, jnp.where(thorough, 2, 1), again, blank)
+        return gaussian, (mass > -jnp.inf) & ~rival
+
+    def mean(self, task: Task, near: Gaussian, nodes: Nodes) -> Array:
+        """Return the mean less the mode, in sds. To first order it is the log volume's gradient."""
+
+        def log_volume(x: Array) -> Array:
+            return self._examine(task, x, nodes)[2].log_volume.sum()
+
+        return kernel(lambda x: near.whiten(jax.grad(log_volume)(x)))(near.mode)
 
     def last_step(self, task: Task, near: Gaussian, nodes: Nodes) -> Gaussian:
         """Take one more Newton step, whose derivative by the parameters is that of the mode."""

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from remarg.backend import function
+from remarg.backend.devices import on_device
 from remarg.errors import AccuracyError, StructureError
 from remarg.frontend.sites import Aspect
 from remarg.integrate.bordered import Design
@@ -228,12 +229,15 @@ class Plan:
         subjects = [*(block.factor.subject for block in outer), factor.subject]
         sources = [self._table.traced.vars[slot.key] for slot in self.slots]
         real = all(block.domain is _Domain.REAL for block in inner)
+        terms = [self._table.terms[i] for i in self._table.numbers([Role.PRIOR])]
+        priors = [term.var for term in terms if term.site not in factor.sites]
         first = Crossed.of(
             Design.of(dims, subjects, size, len(outer)),
             small,
             rows=sum(map(self._graph.size, self._density)),
+            default_tol=self._tol is None,
             concave=real and is_concave(self._graph, sources, self._density),
-            by_default=self._tol is None,
+            heavy_tails=not is_concave(self._graph, sources, priors),
         )
         share = (first.share / np.maximum(np.bincount(factor.subject, minlength=size), 1))[
             factor.subject
@@ -387,9 +391,7 @@ class Plan:
         found = [pair for term in terms for pair in self._contributions(term)]
         contributions = tuple(each for each, _ in found)
         placed = self.placed({each.key: var for each, var in found})
-        return function.on_device(
-            Integrand(placed, self.integrators, contributions, tuple(self._absent()))
-        )
+        return on_device(Integrand(placed, self.integrators, contributions, tuple(self._absent())))
 
     def readout(self, terms: Sequence[int]) -> Readout:
         """Return some of the model's arrays as functions of these integrators' points."""
@@ -407,4 +409,4 @@ class Plan:
         if self._crossed:
             subjects = {i: np.maximum(self._table.owners[i], 0) for i in terms}
             owners = (subjects, *(dict(units(block)) for block in self._blocks[self._together :]))
-        return function.on_device(Readout(self._placed(terms), owners))
+        return on_device(Readout(self._placed(terms), owners))
