@@ -6,8 +6,9 @@ For female i and male j, with ``ws`` 1 for a whiteside and 0 for a roughbutt::
                      + beta3 * female_ws * male_ws + u_i + v_j
     u_i ~ Normal(0, sigma_u),    v_j ~ Normal(0, sigma_v)
 
-The design splits into six blocks of 20 animals, too many for quadrature, so `likelihood` is the
-Laplace approximation. At its maximum it is about 1.6 below the log of the integral.
+The design splits into six blocks of 20 animals. `likelihood` takes Laplace's approximation, as
+other software does, unless it is given ``rule=None``. At its maximum that is about 1.6 below the
+log of the integral.
 
 Source: McCullagh and Nelder (1989), *Generalized Linear Models*.
 """

@@ -122,6 +122,11 @@ class BoundModel:
         return self.table.grouping.crossed
 
     @property
+    def has_importance_points(self) -> bool:
+        """Whether it has crossed effects that are neither Gaussian nor under a fixed rule."""
+        return self.is_crossed and len(self.integrals.marginal.integrators) > 1
+
+    @property
     def is_mostly_one_subject(self) -> bool:
         """Whether crossing joins over half of all the factors' units into a single subject."""
         if not self.is_crossed:
@@ -293,6 +298,13 @@ class BoundModel:
                 "parameters are plausible and that the model can produce these rows."
             )
         estimate = f" (estimated error {worst:.1g})" if np.isfinite(worst) else ""
+        if self.has_importance_points:
+            raise AccuracyError(
+                f"The integral over the crossed effects {self.effects} in {who} cannot reach "
+                f"tol={tol:g}{estimate}. Few rows for each level with large sds do this, as do "
+                "jumps, heavy tails and several modes. Raise `tol`, use remarg.nuts, which samples "
+                "the smaller factors, or accept the approximation of rule=remarg.Laplace()."
+            )
         raise AccuracyError(
             f"The integral for {who} did not reach tol={tol:g} within the node budget{estimate}. "
             "Jumps, kinks, NaNs, an improper prior or several narrow modes do this. Smooth or "

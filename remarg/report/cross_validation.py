@@ -19,6 +19,7 @@ from remarg.likelihood.handler import factor_name
 from remarg.likelihood.likelihood import Likelihood
 from remarg.likelihood.parts import Parts
 from remarg.likelihood.priors import log_priors
+from remarg.likelihood.sampled_factors import as_sampled
 from remarg.prediction.sources import Source, require_whole
 from remarg.report.arviz_loo import amend_loo, pointwise_loo
 from remarg.report.datasets import people, text
@@ -143,7 +144,8 @@ def loo(lik: Likelihood, idata: Any, *, seed: int, progress_bar: bool | None = N
     ------
     StructureError
         If `idata` lacks the subjects' log likelihoods, or is of another model or other data; or if
-        there is no one to leave out, as with `weights` or one block of crossed effects.
+        there is no one to leave out, as with `weights` or one block of crossed effects that
+        are all integrated out.
     FitError, AccuracyError
         If the posterior without some subject cannot be sampled.
 
@@ -171,6 +173,7 @@ def loo(lik: Likelihood, idata: Any, *, seed: int, progress_bar: bool | None = N
     """
     require_likelihood(lik)
     require_whole(seed=seed)
+    lik = as_sampled(lik, idata)
     parts = lik.parts
     stored, draws = _stored(parts, idata), Source.of(lik, idata).samples or {}
     times, _ = people(parts, parts.subjects.present)

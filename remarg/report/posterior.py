@@ -22,6 +22,7 @@ from remarg.fitting.maximum import require_likelihood
 from remarg.frontend.sites import Kind
 from remarg.likelihood.likelihood import Likelihood
 from remarg.likelihood.parameters import Space
+from remarg.likelihood.sampled_factors import for_sampling
 from remarg.likelihood.total import Total
 from remarg.prediction.sources import joined_chains, require_whole, stacked
 from remarg.report.groups import Completion
@@ -76,6 +77,9 @@ def nuts(
     only if that proves a poor guide. They run on a coarse quadrature rule, which is checked on the
     kept draws. After a divergence they run once more, with smaller steps. Where the search finds
     several modes that are not relabellings of one another, the chains jump between them.
+
+    With crossed effects that are not Gaussian, the chains sample the smaller factors too, in
+    standard units, which is quicker. The subjects are then the levels of the largest factor.
 
     Parameters
     ----------
@@ -152,7 +156,7 @@ def nuts(
         raise StructureError(
             f"`target_accept_prob` must lie between 0 and 1, not {target_accept_prob!r}."
         )
-    count = num_chains * num_samples
+    count, lik = num_chains * num_samples, for_sampling(lik)
     complete = Completion(lik.parts, count, seed, per_subject, predictive, rows, prior)
     settings = Settings(seed, num_chains, num_samples, target_accept_prob, max_tree_depth, start)
     with progress("sampling", progress_bar, total=0) as bar:

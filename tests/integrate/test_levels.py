@@ -299,11 +299,6 @@ def test_n_mixture_matches_a_direct_sum(name):
     assert_moments(lik.effects(params)["animals"], mean, sd)
 
 
-def test_crossed_logistic_effects_are_refused_with_the_remedies():
-    with pytest.raises(remarg.AccuracyError, match="Laplace"):
-        bind_two(dist.BernoulliLogits, PERSON, ITEM, COUNT % 2).marginal(SDS)
-
-
 def test_crossed_logistic_effects_by_the_joint_laplace_approximation():
     y = COUNT % 2
 
