@@ -113,7 +113,7 @@ def largest_factor(table: TermTable) -> Factor:
         discrete = any(block.domain is not _Domain.REAL for block in own)
         return discrete, factor.size * sum(block.dim for block in own)
 
-    return max(reversed(table.grouping.factors), key=rank)
+    return max(table.grouping.factors, key=rank)
 
 
 class Plan:
