@@ -33,6 +33,11 @@ def _rank_within(group: np.ndarray) -> np.ndarray:
     return rank
 
 
+def _entries(main: int, subjects: int, width: int) -> int:
+    """Return the size of the matrices, for a main factor with so many coordinates in all."""
+    return width * (main + 3 * subjects * width)
+
+
 @record
 class Design:
     """Where each factor's coordinates sit in the bordered matrix.
@@ -66,7 +71,7 @@ class Design:
             place.append(None if f == main else filled[owner] + dim * _rank_within(owner))
             filled = filled + (f != main) * dim * np.bincount(owner, minlength=subjects)
         width, owner = int(filled.max()), subject[main]
-        entries = width * (len(owner) * dims[main] + 3 * subjects * width)
+        entries = _entries(len(owner) * dims[main], subjects, width)
         if width > WIDEST_BORDER or entries > MOST_ENTRIES:
             raise StructureError(
                 "This design is past the size limit for several grouping factors: one block holds "
@@ -88,6 +93,10 @@ class Design:
     def border_shape(self) -> tuple[int, ...]:
         """The number of subjects, and of places in the widest one's border."""
         return self.vacant.shape
+
+    @property
+    def entries(self) -> int:
+        return _entries(len(self.subject[self.main]) * self.dims[self.main], *self.border_shape)
 
     @property
     def filled(self) -> AnyArray:

@@ -12,6 +12,7 @@ and B their covariance with s. So -∇²F is a Schur complement, as in `bordered
 A point is an array of shape (place in the border, block).
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -32,6 +33,7 @@ from remarg.ir.pytree import record
 
 _RIDGE = 1e-10  # added to the features' variances, which are 0 where a unit's state is certain
 _AT_MODE = 1e-5  # squared sds, before two more Newton steps
+_FEW_ENTRIES = 50_000  # of the matrices; on so few, numpy is quicker than compiling
 _MARGIN = 3  # how far below the tolerance, in logs, the mass of a second mode must be
 
 
@@ -55,6 +57,10 @@ class OuterLaplace:
 
     design: Design
     small: SmallRule
+
+    def _heavy[T](self, function: Callable[..., T]) -> Callable[..., T]:
+        """Mark a function of the matrices for compiling, unless they are small."""
+        return kernel(function) if self.design.entries > _FEW_ENTRIES else function
 
     def by_factor(self, x: Array) -> Points:
         """Return a point as the integrand takes it."""
@@ -95,12 +101,7 @@ class OuterLaplace:
                 found.append((by_row[:, None] * first, by_row[0] * second))
             return found
 
-        def add(totals: Any, item: Any) -> tuple[Any, None]:
-            return jax.tree.map(jnp.add, totals, jax.checkpoint(weighted)(*item)), None
-
-        node = tuple(points[0] for points in nodes.points)
-        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(weighted, node, weights[0]))
-        totals = lax.scan(add, zeros, (nodes.points, weights))[0]
+        totals, node = nodes.add_up(weighted, weights), tuple(a[0] for a in nodes.points)
         units = (*[None] * main, jnp.arange(shares.shape[1]))
         terms = [Derivatives(units, {}, {(main, main): -covariance})]
         for owners, (first, second) in zip(
@@ -133,7 +134,7 @@ class OuterLaplace:
 
         def examine(x: Array, _: Array) -> NewtonStep:
             nodes = self.small(task, self.by_factor(x))
-            return kernel(newton)(x, nodes)
+            return self._heavy(newton)(x, nodes)
 
         def newton(x: Array, nodes: Nodes) -> NewtonStep:
             value, gradient, gaussian, definite = self._examine(task, x, nodes)
@@ -184,7 +185,7 @@ class OuterLaplace:
         def log_volume(x: Array) -> Array:
             return self._examine(task, x, nodes)[2].log_volume.sum()
 
-        return kernel(lambda x: near.whiten(jax.grad(log_volume)(x)))(near.mode)
+        return self._heavy(lambda x: near.whiten(jax.grad(log_volume)(x)))(near.mode)
 
     def last_step(self, task: Task, near: Gaussian, nodes: Nodes) -> Gaussian:
         """Take one more Newton step, whose derivative by the parameters is that of the mode."""
@@ -193,4 +194,4 @@ class OuterLaplace:
             gradient = jax.grad(lambda x: self._log_integral(task, x, nodes)[0].sum())(near.mode)
             return self._examine(task, near.mode + near.colour(near.whiten(gradient)), nodes)[2]
 
-        return kernel(step)(task)
+        return self._heavy(step)(task)

@@ -224,7 +224,8 @@ class Plan:
         self._check_crossed()
         outer, inner = self._blocks[: self._together], self._blocks[self._together :]
         factor, size = inner[0].factor, self._table.subjects
-        small = SmallRule.of([self._small_rule(block) for block in inner], list(factor.sites))
+        rows = sum(map(self._graph.size, self._density))
+        small = SmallRule.of(list(map(self._small_rule, inner)), list(factor.sites), rows)
         dims = [*(block.dim for block in outer), small.features.shape[1]]
         subjects = [*(block.factor.subject for block in outer), factor.subject]
         sources = [self._table.traced.vars[slot.key] for slot in self.slots]
@@ -234,7 +235,7 @@ class Plan:
         first = Crossed.of(
             Design.of(dims, subjects, size, len(outer)),
             small,
-            rows=sum(map(self._graph.size, self._density)),
+            rows,
             default_tol=self._tol is None,
             concave=real and is_concave(self._graph, sources, self._density),
             heavy_tails=not is_concave(self._graph, sources, priors),

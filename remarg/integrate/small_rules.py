@@ -5,11 +5,10 @@ so `outer_laplace.py` takes its curvature from one. These rules only place the i
 their error costs points, and never enters a likelihood.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import reduce
 from math import prod
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +16,9 @@ import numpy as np
 from jax import Array, lax
 
 from remarg.backend import unrolled
-from remarg.backend.hybrid_jit import kernel
 from remarg.errors import StructureError
 from remarg.integrate import curvature
+from remarg.integrate.bordered import Points
 from remarg.integrate.integrator import Coordinates, Task
 from remarg.integrate.mode_search import START, NewtonStep, find_modes
 from remarg.integrate.product import hermite_table
@@ -28,6 +27,7 @@ from remarg.ir.pytree import record, static
 _MOST_NODES = 1024  # each costs a second derivative of every row, at every step of a search
 # Along each coordinate, by their number. Three is the fewest that follows a change of variance.
 _HERMITE_NODES, _FEWEST_HERMITE = {1: 7, 2: 5}, 3
+_FEW_ELEMENTS = 2**14  # rows at all nodes; on so few, numpy is quicker than compiling
 _AT_MODE = 1e-6  # squared sds, before one last Newton step
 _COUNT_NODES, _COUNT_REACH = 17, 4  # a count's nodes reach at least so many sds each way
 
@@ -105,11 +105,16 @@ class AboutMode:
         return points, np.log(weights).sum(axis=1)[:, None] + gaussian.log_volume
 
 
-class Nodes(NamedTuple):
-    """The points of each inner integrator, and the log weights, with the nodes on the first axis."""
+@record
+class Nodes:
+    """The points of each inner integrator, and the log weights, with the nodes on the first axis.
 
-    points: tuple[Array, ...]
+    They are taken all `at_once`, which numpy can do, or else one at a time, which spares memory.
+    """
+
+    points: Points
     log_weights: Array
+    at_once: bool = static(default=False)
 
     def heights(self, task: Task, x: Coordinates) -> Array:
         """Return by node and unit the log addends, at a point of the outer integrator."""
@@ -118,7 +123,21 @@ class Nodes(NamedTuple):
             depths = range(1, len(node) + 1)
             return reduce(jnp.add, [task.integrand.log_density((x, *node[:d])) for d in depths])
 
+        if self.at_once:
+            return self.log_weights + jax.vmap(at)(self.points)
         return self.log_weights + lax.map(jax.checkpoint(at), self.points)
+
+    def add_up[T](self, function: Callable[[Points, Array], T], weights: Array) -> T:
+        """Return the sum over the nodes of a function of each, and of its row of `weights`."""
+        if self.at_once:
+            return jax.tree.map(lambda a: a.sum(axis=0), jax.vmap(function)(self.points, weights))
+
+        def add(totals: T, item: tuple[Points, Array]) -> tuple[T, None]:
+            return jax.tree.map(jnp.add, totals, jax.checkpoint(function)(*item)), None
+
+        items = self.points, weights
+        kinds = jax.eval_shape(function, *jax.tree.map(lambda a: a[0], items))
+        return lax.scan(add, jax.tree.map(jnp.zeros_like, kinds), items)[0]
 
 
 @record
@@ -133,10 +152,11 @@ class SmallRule:
 
     levels: tuple[AllStates | AboutCount | AboutMode, ...] = static()
     features: np.ndarray
+    at_once: bool = static()
 
     @classmethod
     def of(
-        cls, levels: Sequence[AllStates | AboutCount | AboutMode], sites: Sequence[str]
+        cls, levels: Sequence[AllStates | AboutCount | AboutMode], sites: Sequence[str], rows: int
     ) -> SmallRule:
         tables = [np.pad(level.features, [(0, 0), (1, 0)], constant_values=1) for level in levels]
         if (count := prod(map(len, tables))) > _MOST_NODES:
@@ -145,7 +165,7 @@ class SmallRule:
                 f"them has {count:,} nodes per level, where the limit is {_MOST_NODES:,}. Name "
                 "them alone, and sample the rest with remarg.nuts."
             )
-        return cls(tuple(levels), reduce(np.kron, tables)[:, 1:])
+        return cls(tuple(levels), reduce(np.kron, tables)[:, 1:], count * rows <= _FEW_ELEMENTS)
 
     def _nodes(self, task: Task) -> Nodes:
         points, log_weights = self.levels[len(task.points) - 1](task)
@@ -153,13 +173,13 @@ class SmallRule:
             return Nodes((points,), log_weights)
         inner = lax.map(lambda x: self._nodes(task.below(x)), points)
         outer = jnp.repeat(points, inner.log_weights.shape[1], axis=0)
-        inner = inner._replace(log_weights=log_weights[:, None] + inner.log_weights)
+        inner = replace(inner, log_weights=log_weights[:, None] + inner.log_weights)
         inner = jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), inner)
         return Nodes((outer, *inner.points), inner.log_weights)
 
     def __call__(self, task: Task, x: Coordinates) -> Nodes:
         """Place the nodes, given a point of the task's own integrator."""
-        return kernel(_without_zeros)(task, x, self._nodes(task.below(x)))
+        return _without_zeros(task, x, replace(self._nodes(task.below(x)), at_once=self.at_once))
 
 
 def _without_zeros(task: Task, x: Coordinates, nodes: Nodes) -> Nodes:
@@ -168,4 +188,4 @@ def _without_zeros(task: Task, x: Coordinates, nodes: Nodes) -> Nodes:
     heights = jnp.where(heights < jnp.inf, heights, -jnp.inf)
     best, sound = jnp.argmax(heights, axis=0)[None, None], heights > -jnp.inf
     points = [jnp.where(sound[:, None], a, jnp.take_along_axis(a, best, 0)) for a in nodes.points]
-    return Nodes(tuple(points), jnp.where(sound, nodes.log_weights, -jnp.inf))
+    return Nodes(tuple(points), jnp.where(sound, nodes.log_weights, -jnp.inf), nodes.at_once)
