@@ -39,17 +39,23 @@ INNER_SHARE = 1 / 4  # of the tolerance, for the integrals over the largest fact
 # Whatever the tolerance. This much error is about 100 effective points, and with fewer the
 # replicates may all have missed the points that matter.
 _MOST_TRUSTED = 0.5
-# The budget of points is bounded by their product with the rows, which takes minutes, and with the
+# The budget of points is bounded by their product with the rows, which takes a minute, and with the
 # blocks, which is held in memory. It is never below the third number.
-_MOST_WORK, _MOST_CELLS, _LEAST_BUDGET = 2**30, 2**22, 4096
+_MOST_WORK, _MOST_CELLS, _LEAST_BUDGET = 2**28, 2**22, 2048
 # The first rule with more than one point takes about `_SPARE_WORK` rows in all, which costs as
 # much as placing them, within these bounds.
 _SPARE_WORK, _FEWEST_POINTS, _MOST_FIRST_POINTS = 2**18, 16, 128
+_ENTRIES_PER_ROW = 100  # of a root, which cost a point as much as one row at all its inner nodes
 _CHEAP_RULES = 8  # each twice the last: one for each cheap rule of the inner quadrature
 _VERIFIED_TIMES = 8  # times the first rule's points, which gives each replicate at least 4 pairs
 _REFINED_TIMES = (1, 2, 4, 16, 64)  # times those, for means
+# Where fewer than this share of so many points are effective, the integrand is far from Gaussian,
+# and more points add few effective ones. Any rule then gives up.
+_LEAST_EFFICIENCY, _TELLING_POINTS = 1 / 64, 256
 _BLENDED = 0.4  # the last part of the tolerance, over which the next doubling gains its weight
-_BEST_RATE = 0.75  # the error falls no faster than this power of the points
+# The error falls no faster than these powers of the points: as for random ones while a few weights
+# dominate, and nearer to that of a Sobol sequence afterwards.
+_RANDOM_RATE, _BEST_RATE = 0.5, 0.75
 # A draw is chosen by weight from at least the first number of points, and from as many more as make
 # the second number effective. Its law is then within about 1% of the integrand's.
 _DRAW_POINTS, _EFFECTIVE_DRAW_POINTS = 32, 24
@@ -167,7 +173,8 @@ class Crossed(Integrator):
     ) -> Crossed:
         """Return the integrator. Under the `default_tol`, a block's is by its own effects."""
         size, width = design.border_shape
-        most = min(_MOST_WORK / rows, _MOST_CELLS / size)
+        work = rows + size * width**2 / _ENTRIES_PER_ROW
+        most = min(_MOST_WORK / work, _MOST_CELLS / size)
         return cls(
             size=size,
             dim=width,
@@ -177,7 +184,7 @@ class Crossed(Integrator):
             laplace=OuterLaplace(design, small),
             generators=sobol.generators(width, BITS),
             shift=np.random.default_rng(0).integers(2**sobol.PRECISION, size=(size, width)),
-            first_points=_power_of_two(_SPARE_WORK / rows, _FEWEST_POINTS, _MOST_FIRST_POINTS),
+            first_points=_power_of_two(_SPARE_WORK / work, _FEWEST_POINTS, _MOST_FIRST_POINTS),
             few_rows=rows < _FEW_ROWS,
             **shape,
         )
@@ -249,13 +256,17 @@ class Crossed(Integrator):
         verify, limit = task.settings.verify, jnp.minimum(task.tol, _MOST_TRUSTED)
         shares = jnp.nan_to_num(jax.nn.softmax(state.log_weights, axis=0))
         error = jnp.sum(shares * jnp.minimum(state.inner_errors, MOST_ERROR), axis=0)
-        sampling = passed_on = jnp.zeros(self.size)
+        efficiency = 1 / (state.count * jnp.sum(shares**2, axis=0))
+        hopeless = (state.count >= _TELLING_POINTS) & (efficiency < _LEAST_EFFICIENCY)
+        error, sampling = jnp.where(hopeless, jnp.inf, error), jnp.zeros(self.size)
+        passed_on = jnp.zeros(self.size)
         if verify is not False:
             sums = shares.reshape(-1, REPLICATES, 2, self.size).sum(axis=(0, 2))
             sampling = STANDARD_ERRORS * jnp.std(sums, axis=0, ddof=1) * np.sqrt(REPLICATES)
             # An estimate that more than halves has done so by chance.
             sampling = pick(verify, jnp.maximum(sampling, state.sampling_error / 2), 0.0)
-            at_best = error + sampling * (state.count / self.budget) ** _BEST_RATE
+            rate = jnp.where(sampling > _MOST_TRUSTED, _RANDOM_RATE, _BEST_RATE)
+            at_best = error + sampling * (state.count / self.budget) ** rate
             hopeful = verify & (state.count < self.budget) & (at_best <= limit)
             error += sampling
             t = jnp.clip((error / limit - 1) / _BLENDED + 1, 0, 1)

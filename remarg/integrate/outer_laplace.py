@@ -13,7 +13,6 @@ A point is an array of shape (place in the border, block).
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -38,17 +37,20 @@ _MARGIN = 3  # how far below the tolerance, in logs, the mass of a second mode m
 
 
 class Gaussian(NamedTuple):
-    """Each block's mode, an upper triangular root of its covariance, and the root's log volume."""
+    """Each block's mode, the transpose of a root of its covariance, and the root's log volume.
+
+    The roots have the blocks on their first axis, where matrix products want them.
+    """
 
     mode: Array
     root: Array
     log_volume: Array
 
     def colour(self, z: Array) -> Array:
-        return jnp.einsum("ijb,jb->ib", self.root, z)
+        return jnp.einsum("bji,jb->ib", self.root, z)
 
     def whiten(self, gradient: Array) -> Array:
-        return jnp.einsum("ijb,ib->jb", self.root, gradient)
+        return jnp.einsum("bji,ib->jb", self.root, gradient)
 
 
 @record
@@ -125,7 +127,7 @@ class OuterLaplace:
         for f in design.others:
             gradient = gradient.at[design.cells(f)].add(gradients[f])
         identity = jnp.broadcast_to(jnp.eye(len(x)), matrix.factor.shape)
-        root = solve_triangular(matrix.factor, identity, lower=True).T
+        root = solve_triangular(matrix.factor, identity, lower=True)
         log_volume = -jnp.sum(jnp.log(jnp.diagonal(matrix.factor, axis1=1, axis2=2)), axis=1)
         return value, gradient.T, Gaussian(x, root, log_volume), matrix.definite
 
@@ -141,7 +143,7 @@ class OuterLaplace:
             z = gaussian.whiten(gradient)
             step = gaussian.colour(z)
             length = jnp.max(jnp.abs(step), axis=0)
-            return NewtonStep(value, step, jnp.sum(z * z, 0), length, definite, gaussian.root)
+            return NewtonStep(value, step, jnp.sum(z * z, 0), length, definite, gaussian.root.T)
 
         width, size = start.shape
         root = jnp.zeros((width, width, size))
@@ -151,7 +153,7 @@ class OuterLaplace:
         assert last.root is not None
         log_volume = jnp.sum(jnp.log(last.root[np.diag_indices(width)]), axis=0)
         mass = jnp.where(found, last.value + log_volume, -jnp.inf)
-        return Gaussian(near, last.root, log_volume), mass
+        return Gaussian(near, last.root.T, log_volume), mass
 
     def main_mode(self, task: Task, thorough: Flag) -> tuple[Gaussian, Array]:
         """Return the Gaussian near each block's mode, and whether there is just one that matters.
@@ -168,14 +170,15 @@ class OuterLaplace:
         def again(i: Array, state: tuple[Gaussian, Array, Array]) -> tuple[Gaussian, Array, Array]:
             old, old_mass, _ = state
             new, mass = self._search(task, jnp.where(i == 0, start, -old.mode))
-            sds = jnp.sqrt(jnp.sum(old.root**2, axis=1))
+            sds = jnp.sqrt(jnp.sum(old.root**2, axis=1)).T
             apart = (i == 0) | jnp.any(jnp.abs(new.mode - old.mode) > sds, axis=0)
             rival = apart & (jnp.abs(mass - old_mass) < _MARGIN - jnp.log(task.tol))
             swap = (i == 0) | (apart & (mass > old_mass))
-            return *jax.tree.map(partial(jnp.where, swap), (new, mass), (old, old_mass)), rival
+            flags = Gaussian(swap, swap[:, None, None], swap), swap
+            return *jax.tree.map(jnp.where, flags, (new, mass), (old, old_mass)), rival
 
         zeros = jnp.zeros(size)
-        blank = Gaussian(start, jnp.zeros((width, width, size)), zeros), zeros - jnp.inf, zeros > 0
+        blank = Gaussian(start, jnp.zeros((size, width, width)), zeros), zeros - jnp.inf, zeros > 0
         gaussian, mass, rival = lax.fori_loop(0, jnp.where(thorough, 2, 1), again, blank)
         return gaussian, (mass > -jnp.inf) & ~rival
 

@@ -245,10 +245,12 @@ class Plan:
         ]
         fields = {"size": factor.size, "share": INNER_SHARE * share / len(inner)}
         parents = [factor.subject, *[None] * (len(inner) - 1)]
-        return first, *(
-            self._integrator(block, True, {**fields, "dim": block.dim, "parent": parent})
-            for block, parent in zip(inner, parents, strict=True)
-        )
+        integrators: list[Integrator] = [first]
+        for block, parent in zip(inner, parents, strict=True):
+            real = {"joint_dim": first.dim + block.dim} if block.domain is _Domain.REAL else {}
+            own = {"dim": block.dim, "parent": parent}
+            integrators.append(self._integrator(block, True, fields | own | real))
+        return tuple(integrators)
 
     def _small_rule(self, block: _Block) -> AllStates | AboutCount | AboutMode:
         if block.domain is _Domain.REAL:
@@ -319,8 +321,7 @@ class Plan:
                 "rule=remarg.Laplace()."
             )
         fields["reverse_only"] = self._reverse_only
-        nested_blocks = self._blocks[self._together :]
-        fields["joint_dim"] = sum(b.dim for b in nested_blocks if b.domain is _Domain.REAL)
+        fields.setdefault("joint_dim", sum(b.dim for b in self._blocks if b.domain is _Domain.REAL))
         sources = [self._table.traced.vars[slot.key] for slot in block.slots]
         fields["concave"] = last and is_concave(self._graph, sources, self._density)
         # The units of a crossed block share one tolerance, which leaves each a tight one.

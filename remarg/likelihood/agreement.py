@@ -27,6 +27,8 @@ class Facts:
         Of the parameters.
     method
         The effects, the `rule` and the `tol`.
+    has_importance_points
+        As of a `BoundModel`. Such a part's rules suit no other.
     labels, size
         The subjects' labels, if the user gave any, and their number.
     priors, derived, unowned
@@ -36,6 +38,7 @@ class Facts:
 
     shapes: Mapping[str, tuple[int, ...]]
     method: tuple[object, ...]
+    has_importance_points: bool
     labels: np.ndarray | None
     size: int
     people: int
@@ -58,6 +61,7 @@ class Facts:
         return cls(
             {name: traced.sites[name].shape for name in names},
             (sorted(part.effects), part.options.rule, part.options.tol),
+            part.has_importance_points,
             part.subjects.labels if part.subjects.dim in part.naming.coords else None,
             len(part.subjects),
             part.subjects.people,
@@ -115,6 +119,11 @@ def check_agreement(parts: Sequence[Facts]) -> None:
             raise StructureError(
                 f"Parts 0 and {number} differ in their effects, `rule` or `tol`, or only one names "
                 "its subjects. Bind every part from the same `marginalize`."
+            )
+        if part.has_importance_points != first.has_importance_points:
+            raise StructureError(
+                f"The effects {first.method[0]} are crossed in only one of parts 0 and {number}, "
+                "so no one rule suits both. Use one `bind`, or rule=remarg.Laplace()."
             )
     for name in differing([part.priors for part in parts]):
         raise statistic_refusal(f"The prior of {name!r} differs between the parts, as if it")

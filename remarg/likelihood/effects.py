@@ -16,6 +16,7 @@ from remarg.proof.units import JOINT, Role
 
 # A count has no last value. Its range starts this far past its mode, and grows until it is ample.
 _SPARE_COUNTS, _GROWTH = 16, 4
+_MOST_BEYOND = 1e-3  # of a count's law, under a tolerance as wide as that of a large crossed design
 
 
 @dataclass(frozen=True)
@@ -71,9 +72,8 @@ def effects(part: BoundModel, params: Values) -> dict[str, Effect]:
         )
     while True:
         means, _ = average.settle(params, origin, tuple(classes.items()))
-        short = [
-            i for i in classes if np.nanmin(means[i, Moment.FIRST].sum(axis=-1)) < 1 - average.tol
-        ]
+        least = 1 - min(average.tol, _MOST_BEYOND)
+        short = [i for i in classes if np.nanmin(means[i, Moment.FIRST].sum(axis=-1)) < least]
         if not short:
             break
         classes.update({i: _GROWTH * classes[i] for i in short})

@@ -48,7 +48,8 @@ class marginalize(Messenger):
     tol : float, optional
         The bound on the error of each subject's log likelihood, from 1e-13 to below 1. By default
         1e-6, or 1e-3 where a unit has four or more continuous effects and the integrand is not
-        Gaussian.
+        Gaussian. For crossed effects it is 1e-3 for each of a block's effects outside its largest
+        factor.
     rule : Laplace or GaussHermite, optional
         A fixed rule, in place of the automatic one and of its tolerance.
     counts : array_like of int or callable, optional

@@ -2,20 +2,19 @@
 
 from pathlib import Path
 
+import arviz as az
 import generated_crossed
 import jax
-import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
-from numpyro import plate, sample
+from numpyro import handlers, plate, sample
 from oracles import derivative
 from scipy import special, stats
 
 import remarg
-from remarg_models import salamander
 
 # Persons 0 to 3 are crossed with items 0 and 1, and persons 4 and 5 with item 2.
 PERSON = np.array([0, 0, 1, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5])
@@ -73,11 +72,16 @@ def test_each_block_is_within_its_stated_error_and_its_tolerance():
     assert np.all(result.error <= [2e-3, 1e-3])
 
 
-def test_a_tolerance_out_of_reach_is_refused_with_the_remedies():
-    part = bound().parts[0]
-    rule = part.integrals.rule
+def test_two_modes_of_a_product_are_refused_with_the_remedies():
+    def product():
+        with plate("person", 4):
+            u = sample("u", dist.Normal())
+        with plate("item", 2):
+            v = sample("v", dist.Normal())
+        sample("y", dist.Normal(u[PERSON[:9]] * v[ITEM[:9]], 0.3), obs=PERSON[:9] - 1.5)
+
     with pytest.raises(remarg.AccuracyError, match=r"crossed effects.*nuts.*Laplace"):
-        bound(tol=1e-9).total(PARAMS)
+        remarg.marginalize(product, ["u", "v"]).bind().total()
 
 
 @pytest.mark.parametrize(
@@ -99,6 +103,12 @@ def test_what_has_no_integrator_is_refused_at_once(priors, options, message):
 
     with pytest.raises(remarg.RemargError, match=message):
         remarg.marginalize(other, ["u", "v"], **options).bind()
+
+
+@pytest.mark.slow
+def test_a_tolerance_out_of_reach_is_refused():
+    with pytest.raises(remarg.AccuracyError, match="cannot reach tol=1e-07"):
+        bound(tol=1e-7).total(PARAMS)
 
 
 @pytest.mark.slow
@@ -143,6 +153,25 @@ def test_verbal_aggression_has_the_reference_likelihood():
 
 
 @pytest.mark.slow
-def test_the_salamanders_fit():
-    fit = remarg.fit_ml(salamander.likelihood(rule=None))
-    print(fit.params)
+def test_a_fit_is_at_the_maximum_of_the_exact_likelihood():
+    data, _ = generated_crossed.drawn(8)  # two classes of people, crossed with ten items
+    fit = remarg.fit_ml(remarg.marginalize(generated_crossed.model, ["u", "v"]).bind(*data))
+    top = generated_crossed.exact(*data, **fit.params)
+    assert abs(fit.log_likelihood - top) <= fit.error <= 0.01
+    for name, value in fit.params.items():
+        slope = derivative(lambda a, n=name: generated_crossed.exact(*data, **fit.params | {n: a}), value)
+        assert abs(slope) * fit.se[name] < 0.02
+
+
+@pytest.mark.slow
+def test_nuts_has_the_exact_posterior_and_leaves_out_a_person():
+    known = {"slope": 0.4, "person_sd": 1.3}
+    lik = remarg.marginalize(handlers.condition(model, known), ["u", "v"]).bind(PERSON, ITEM, X, Y)
+    idata = remarg.nuts(lik, seed=0, num_chains=2)
+    sds = np.arange(0.05, 4, 0.1)
+    logs = [log_likelihoods(**known, item_sd=sd).sum() - sd**2 / 2 for sd in sds]
+    items = [(truth := BruteForce(**known, item_sd=sd)).mean(truth.v[1]) for sd in sds]
+    for draws, values in [(idata.posterior["item_sd"], sds), (idata.posterior["v"][..., 1], items)]:
+        error = az.mcse(draws.to_numpy())
+        assert abs(draws.mean() - special.softmax(logs) @ values) < 4 * error < 0.1
+    assert remarg.loo(lik, idata, seed=0).pareto_k.dims == ("person",)
