@@ -35,6 +35,9 @@ from remarg.integrate.sobol import REPLICATES, STANDARD_ERRORS, SobolSettings
 from remarg.ir.pytree import record, static
 
 _TOL_PER_EFFECT = 1e-3  # the default tolerance of a block, for each effect of its smaller factors
+# Of the widest block's default tolerance. All blocks take the same points, so without this a stray
+# level would set their number.
+_LEAST_SHARE = 0.1
 INNER_SHARE = 1 / 4  # of the tolerance, for the integrals over the largest factor
 # Whatever the tolerance. This much error is about 100 effective points, and with fewer the
 # replicates may all have missed the points that matter.
@@ -180,7 +183,7 @@ class Crossed(Integrator):
             dim=width,
             budget=_power_of_two(most, _LEAST_BUDGET, MOST_POINTS),
             parent=None,
-            share=design.filled / width if default_tol else np.ones(size),
+            share=np.maximum(design.filled / width, _LEAST_SHARE) if default_tol else np.ones(size),
             laplace=OuterLaplace(design, small),
             generators=sobol.generators(width, BITS),
             shift=np.random.default_rng(0).integers(2**sobol.PRECISION, size=(size, width)),
