@@ -58,7 +58,9 @@ def model(layout, person, item, x, y):
     def effect(name, kind, sd):
         if kind == "classes":
             return 2 * sd * sample(name, dist.Bernoulli(SHARE))
-        return sample(name, dist.Normal(0, sd) if kind == "normal" else dist.StudentT(DEGREES, 0, sd))
+        return sample(
+            name, dist.Normal(0, sd) if kind == "normal" else dist.StudentT(DEGREES, 0, sd)
+        )
 
     with plate("person", person.max() + 1):
         u = effect("u", layout.person, person_sd)
@@ -118,7 +120,11 @@ def drawn(seed):
     x = rng.normal(size=len(person))
     eta = params["mean"] + params["slope"] * x + sds[1] * effects(layout.item, layout.items)[item]
     eta += sds[0] * effects(layout.person, person.max() + 1)[person]
-    y = rng.binomial(1, special.expit(eta)) if layout.family == "binary" else rng.poisson(np.exp(eta))
+    y = (
+        rng.binomial(1, special.expit(eta))
+        if layout.family == "binary"
+        else rng.poisson(np.exp(eta))
+    )
     return (layout, person, item, x, y), params
 
 

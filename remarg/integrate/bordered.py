@@ -202,7 +202,8 @@ class Derivatives(NamedTuple):
 def examine(design: Design, terms: Terms, x: Points) -> tuple[Points, Bordered]:
     """Return the gradient and the curvature at a point."""
     found = zip(terms(x), *term_derivatives(terms, x, design.dims), strict=True)
-    return assemble(design, [Derivatives.of(term[1], *both, design.dims) for term, *both in found])
+    split = [Derivatives.of(term[1], first, second, design.dims) for term, first, second in found]
+    return assemble(design, split)
 
 
 def assemble(design: Design, terms: Iterable[Derivatives]) -> tuple[Points, Bordered]:

@@ -90,7 +90,7 @@ class _Doubling(NamedTuple):
 
     Attributes
     ----------
-    done, count
+    done, points
         How many points have been weighed, and how many the next mean takes.
     log_weights, inner_errors, mixture
         By point and block. The last is what each point counts for.
@@ -101,7 +101,7 @@ class _Doubling(NamedTuple):
     """
 
     done: Array
-    count: Array
+    points: Array
     log_weights: Array
     inner_errors: Array
     mixture: Array
@@ -111,9 +111,9 @@ class _Doubling(NamedTuple):
 
 
 class _Running(NamedTuple):
-    """Sums over the first `count` points of their weights and squared weights, over exp(top)."""
+    """Sums over some points of their weights and squared weights, over exp(top)."""
 
-    count: Array
+    points: Array
     top: Array
     mass: Array
     squares: Array
@@ -129,11 +129,11 @@ class _Running(NamedTuple):
         top = jnp.maximum(self.top, log_weight)
         shrink, weight = jnp.exp(self.top - top), jnp.exp(log_weight - top)
         mass, squares = self.mass * shrink + weight, self.squares * shrink**2 + weight**2
-        return _Running(self.count + 1, top, mass, squares), weight / (mass + 1e-300)
+        return _Running(self.points + 1, top, mass, squares), weight / (mass + 1e-300)
 
     @property
     def value(self) -> Array:
-        return self.top + jnp.log(self.mass / self.count)
+        return self.top + jnp.log(self.mass / self.points)
 
     @property
     def effective(self) -> Array:
@@ -142,8 +142,8 @@ class _Running(NamedTuple):
 
     def wants_more(self, least: int | Array, effective: float | Array, most: int) -> Array:
         """Tell whether to go on. A Sobol sequence is balanced only at a power of two."""
-        short = jnp.any(self.effective < effective) & (self.count < most)
-        return (self.count < least) | (self.count & (self.count - 1) > 0) | short
+        short = jnp.any(self.effective < effective) & (self.points < most)
+        return (self.points < least) | (self.points & (self.points - 1) > 0) | short
 
 
 @record
@@ -240,13 +240,13 @@ class Crossed(Integrator):
         return proposal, found
 
     def _weighed(self, proposal: Proposal, state: _Doubling) -> _Doubling:
-        """Fill in the points from `done` to `count`."""
+        """Fill in the points from `done` to `points`."""
 
         def weigh(k: Array, tables: tuple[Array, ...]) -> tuple[Array, ...]:
             pairs = zip(tables, proposal.log_weight(k), strict=True)
             return tuple(lax.dynamic_update_index_in_dim(table, row, k, 0) for table, row in pairs)
 
-        loop = self._compiled(partial(lax.fori_loop, state.done, state.count, weigh))
+        loop = self._compiled(partial(lax.fori_loop, state.done, state.points, weigh))
         log_weights, errors = loop((state.log_weights, state.inner_errors))
         return state._replace(log_weights=log_weights, inner_errors=errors)
 
@@ -259,8 +259,8 @@ class Crossed(Integrator):
         verify, limit = task.settings.verify, jnp.minimum(task.tol, _MOST_TRUSTED)
         shares = jnp.nan_to_num(jax.nn.softmax(state.log_weights, axis=0))
         error = jnp.sum(shares * jnp.minimum(state.inner_errors, MOST_ERROR), axis=0)
-        efficiency = 1 / (state.count * jnp.sum(shares**2, axis=0))
-        hopeless = (state.count >= _TELLING_POINTS) & (efficiency < _LEAST_EFFICIENCY)
+        efficiency = 1 / (state.points * jnp.sum(shares**2, axis=0))
+        hopeless = (state.points >= _TELLING_POINTS) & (efficiency < _LEAST_EFFICIENCY)
         error, sampling = jnp.where(hopeless, jnp.inf, error), jnp.zeros(self.size)
         passed_on = jnp.zeros(self.size)
         if verify is not False:
@@ -269,17 +269,17 @@ class Crossed(Integrator):
             # An estimate that more than halves has done so by chance.
             sampling = pick(verify, jnp.maximum(sampling, state.sampling_error / 2), 0.0)
             rate = jnp.where(sampling > _MOST_TRUSTED, _RANDOM_RATE, _BEST_RATE)
-            at_best = error + sampling * (state.count / self.budget) ** rate
-            hopeful = verify & (state.count < self.budget) & (at_best <= limit)
+            at_best = error + sampling * (state.points / self.budget) ** rate
+            hopeful = verify & (state.points < self.budget) & (at_best <= limit)
             error += sampling
             t = jnp.clip((error / limit - 1) / _BLENDED + 1, 0, 1)
             passed_on = jnp.where(hopeful, t * t * (3 - 2 * t), 0)
         part = state.pending * (1 - passed_on)
-        taken = jnp.arange(len(shares))[:, None] < state.count
+        taken = jnp.arange(len(shares))[:, None] < state.points
         return state._replace(
-            done=state.count,
-            count=2 * state.count,
-            mixture=state.mixture + taken * part / state.count,
+            done=state.points,
+            points=2 * state.points,
+            mixture=state.mixture + taken * part / state.points,
             pending=state.pending * passed_on,
             error=state.error + jnp.where(part > 0, part * error, 0),
             sampling_error=sampling,
@@ -322,7 +322,7 @@ class Crossed(Integrator):
 
         def add(state: tuple[_Running, Array, Any]) -> tuple[_Running, Array, Any]:
             running, error, means = state
-            below, rest = proposal.below(running.count)
+            below, rest = proposal.below(running.points)
             inner, values = below.integrator.average(below, quantities)
             running, share = running.added(rest + task.lift(inner.value))
             error += share * (jnp.minimum(task.lift(inner.error), MOST_ERROR) - error)
@@ -351,7 +351,7 @@ class Crossed(Integrator):
         key = jax.random.wrap_key_data(noise[1], impl="threefry2x32")
 
         def offer(state: tuple[_Running, Array]) -> tuple[_Running, Array]:
-            k = state[0].count
+            k = state[0].points
             running, share = state[0].added(proposal.log_weight(k)[0])
             uniform = jax.random.uniform(jax.random.fold_in(key, k), (self.size,))
             return running, jnp.where(uniform < share, k, state[1])

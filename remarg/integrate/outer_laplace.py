@@ -1,4 +1,4 @@
-"""The Gaussian that matches the law of the smaller crossed factors, with the largest integrated out.
+"""The Gaussian that matches the smaller crossed factors, with the largest integrated out.
 
 Write x for the smaller factors' coordinates, and F(x) for the log integral over the largest one's.
 With s the gradient by x of the joint log density, Louis's (1982) identity gives
@@ -113,8 +113,8 @@ class OuterLaplace:
             cross = jnp.split(first[1:], np.cumsum(dims)[:-1], axis=1)
             pairs = {(main, f): block for f, block in enumerate(cross)}
             terms.append(term._replace(second={**term.second, **pairs}))
-        for owners, both in zip(*self._derivatives(task, x, ()), strict=True):
-            terms.append(Derivatives.of(owners[:main], *both, dims))
+        for owners, (first, second) in zip(*self._derivatives(task, x, ()), strict=True):
+            terms.append(Derivatives.of(owners[:main], first, second, dims))
         return terms
 
     def _examine(self, task: Task, x: Array, nodes: Nodes) -> tuple[Array, Array, Gaussian, Array]:
@@ -132,7 +132,7 @@ class OuterLaplace:
         return value, gradient.T, Gaussian(x, root, log_volume), matrix.definite
 
     def _search(self, task: Task, start: Array) -> tuple[Gaussian, Array]:
-        """Return the Gaussian near each block's mode, and its log mass, or -inf if none is found."""
+        """Return the Gaussian near each block's mode, and its log mass, or -inf on failure."""
 
         def examine(x: Array, _: Array) -> NewtonStep:
             nodes = self.small(task, self.by_factor(x))
@@ -175,7 +175,8 @@ class OuterLaplace:
             rival = apart & (jnp.abs(mass - old_mass) < _MARGIN - jnp.log(task.tol))
             swap = (i == 0) | (apart & (mass > old_mass))
             flags = Gaussian(swap, swap[:, None, None], swap), swap
-            return *jax.tree.map(jnp.where, flags, (new, mass), (old, old_mass)), rival
+            new, mass = jax.tree.map(jnp.where, flags, (new, mass), (old, old_mass))
+            return new, mass, rival
 
         zeros = jnp.zeros(size)
         blank = Gaussian(start, jnp.zeros((size, width, width)), zeros), zeros - jnp.inf, zeros > 0

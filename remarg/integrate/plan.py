@@ -247,9 +247,9 @@ class Plan:
         parents = [factor.subject, *[None] * (len(inner) - 1)]
         integrators: list[Integrator] = [first]
         for block, parent in zip(inner, parents, strict=True):
-            real = {"joint_dim": first.dim + block.dim} if block.domain is _Domain.REAL else {}
+            joint = {"joint_dim": first.dim + block.dim} if block.domain is _Domain.REAL else {}
             own = {"dim": block.dim, "parent": parent}
-            integrators.append(self._integrator(block, True, fields | own | real))
+            integrators.append(self._integrator(block, True, fields | own | joint))
         return tuple(integrators)
 
     def _small_rule(self, block: _Block) -> AllStates | AboutCount | AboutMode:

@@ -48,7 +48,7 @@ class BruteForce:
         self.slope, self.given, self.joint = slope, {}, np.outer(weights, weights)[..., None]
         for i in persons:
             rows = [
-                special.expit((2 * Y[r] - 1) * self.logit(r)) for r in np.flatnonzero(PERSON == i)
+                special.expit((2 * Y[r] - 1) * self.logit(r)) for r in np.flatnonzero(i == PERSON)
             ]
             own = weights * np.prod(np.broadcast_arrays(*rows), axis=0)
             self.given[i] = own / own.sum(axis=-1, keepdims=True)
@@ -115,7 +115,9 @@ def test_a_tolerance_out_of_reach_is_refused():
 def test_the_gradient():
     gradient = jax.grad(bound().total)(PARAMS)
     for name, value in PARAMS.items():
-        expected = derivative(lambda a, name=name: log_likelihoods(**PARAMS | {name: a}).sum(), value)
+        expected = derivative(
+            lambda a, name=name: log_likelihoods(**PARAMS | {name: a}).sum(), value
+        )
         assert_allclose(gradient[name], expected, atol=2e-3)
 
 
@@ -159,7 +161,9 @@ def test_a_fit_is_at_the_maximum_of_the_exact_likelihood():
     top = generated_crossed.exact(*data, **fit.params)
     assert abs(fit.log_likelihood - top) <= fit.error <= 0.01
     for name, value in fit.params.items():
-        slope = derivative(lambda a, n=name: generated_crossed.exact(*data, **fit.params | {n: a}), value)
+        slope = derivative(
+            lambda a, n=name: generated_crossed.exact(*data, **fit.params | {n: a}), value
+        )
         assert abs(slope) * fit.se[name] < 0.02
 
 
