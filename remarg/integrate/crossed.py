@@ -57,8 +57,8 @@ _REFINED_TIMES = (1, 2, 4, 16, 64)  # times those, for means
 _LEAST_EFFICIENCY, _TELLING_POINTS = 1 / 64, 256
 _BLENDED = 0.4  # the last part of the tolerance, over which the next doubling gains its weight
 # The error falls no faster than these powers of the points: as for random ones while a few weights
-# dominate, and nearer to that of a Sobol sequence afterwards.
-_RANDOM_RATE, _BEST_RATE = 0.5, 0.75
+# dominate, and as for a Sobol sequence in few coordinates afterwards.
+_RANDOM_RATE, _BEST_RATE = 0.5, 1.0
 # A draw is chosen by weight from at least the first number of points, and from as many more as make
 # the second number effective. Its law is then within about 1% of the integrand's.
 _DRAW_POINTS, _EFFECTIVE_DRAW_POINTS = 32, 24

@@ -247,9 +247,8 @@ class Plan:
         parents = [factor.subject, *[None] * (len(inner) - 1)]
         integrators: list[Integrator] = [first]
         for block, parent in zip(inner, parents, strict=True):
-            joint = {"joint_dim": first.dim + block.dim} if block.domain is _Domain.REAL else {}
             own = {"dim": block.dim, "parent": parent}
-            integrators.append(self._integrator(block, True, fields | own | joint))
+            integrators.append(self._integrator(block, True, fields | own))
         return tuple(integrators)
 
     def _small_rule(self, block: _Block) -> AllStates | AboutCount | AboutMode:
@@ -321,7 +320,9 @@ class Plan:
                 "rule=remarg.Laplace()."
             )
         fields["reverse_only"] = self._reverse_only
-        fields.setdefault("joint_dim", sum(b.dim for b in self._blocks if b.domain is _Domain.REAL))
+        fields["joint_dim"] = sum(b.dim for b in self._blocks if b.domain is _Domain.REAL)
+        if self._crossed:  # the importance points multiply its nodes as several coordinates would
+            fields["joint_dim"] += _FEW_EFFECTS
         sources = [self._table.traced.vars[slot.key] for slot in block.slots]
         fields["concave"] = last and is_concave(self._graph, sources, self._density)
         # The units of a crossed block share one tolerance, which leaves each a tight one.

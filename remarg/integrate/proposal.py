@@ -36,7 +36,7 @@ _CUBIC_PER_SKEW = 2  # c over k². Above 1/3 the cubic increases, and 2 did best
 # A common c adds 42 d c² to the variance of the log weights in d coordinates. So these are values
 # of c √d: where the vector k is much longer than `_SKEWED`; for one coordinate in any case; and
 # for one coordinate whose prior may have heavy tails. The last two fall as d grows.
-_SKEWED_TAIL, _SKEWED, _LEAST_TAIL, _HEAVY_TAIL = 0.03, 0.5, 0.03, 0.15
+_SKEWED_TAIL, _SKEWED, _LEAST_TAIL, _HEAVY_TAIL = 0.03, 0.5, 0.015, 0.15
 
 
 class Cubic(NamedTuple):

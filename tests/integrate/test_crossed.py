@@ -1,5 +1,6 @@
 """Crossed effects that are not Gaussian, against brute force and independent fits."""
 
+from functools import partial
 from pathlib import Path
 
 import arviz as az
@@ -155,16 +156,21 @@ def test_verbal_aggression_has_the_reference_likelihood():
 
 
 @pytest.mark.slow
-def test_a_fit_is_at_the_maximum_of_the_exact_likelihood():
-    data, _ = generated_crossed.drawn(8)  # two classes of people, crossed with ten items
+@pytest.mark.parametrize("seed", [8, 18], ids=["an sd of 0", "inside"])
+def test_a_fit_is_at_the_maximum_of_the_exact_likelihood(seed):
+    data, _ = generated_crossed.drawn(seed)  # two classes of people, crossed with ten items
     fit = remarg.fit_ml(remarg.marginalize(generated_crossed.model, ["u", "v"]).bind(*data))
+
+    def exact(name, value):
+        return generated_crossed.exact(*data, **fit.params | {name: value})
+
     top = generated_crossed.exact(*data, **fit.params)
     assert abs(fit.log_likelihood - top) <= fit.error <= 0.01
     for name, value in fit.params.items():
-        slope = derivative(
-            lambda a, n=name: generated_crossed.exact(*data, **fit.params | {n: a}), value
-        )
-        assert abs(slope) * fit.se[name] < 0.02
+        if name in fit.boundary:
+            assert exact(name, 0.1) < top
+        else:
+            assert abs(derivative(partial(exact, name), value)) * fit.se[name] < 0.02
 
 
 @pytest.mark.slow
