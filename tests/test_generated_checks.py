@@ -1,5 +1,6 @@
 """A few models of each generated check. `long_run.py` runs hundreds."""
 
+import generated_crossed
 import generated_density
 import generated_fits
 import generated_forms
@@ -30,3 +31,9 @@ def test_two_forms_of_one_analysis_agree(seed):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_fit_is_at_the_highest_maximum(seed):
     assert_agreement(generated_fits, seed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [2, 12, 22])  # 40 items of four rows each, on one compilation
+def test_a_crossed_design_is_within_its_stated_error(seed):
+    assert_agreement(generated_crossed, seed)

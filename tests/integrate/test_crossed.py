@@ -122,6 +122,54 @@ def test_the_gradient():
         assert_allclose(gradient[name], expected, atol=2e-3)
 
 
+def over_prior(size, rows, weights):
+    """Return the log likelihood from Sobol points of the smaller factors' standard normal prior."""
+    z = stats.qmc.MultivariateNormalQMC(np.zeros(size), rng=0).random(2**16).T[..., None]
+    persons = [np.prod([rows(r, z) for r in np.flatnonzero(i == PERSON)], axis=0) for i in range(6)]
+    return np.log(np.prod([own @ weights for own in persons], axis=0).mean())
+
+
+@pytest.mark.slow
+def test_pupils_within_schools_crossed_with_items_that_have_slopes():
+    school = np.arange(6) % 2
+
+    def schools():
+        with plate("school", 2):
+            w = sample("w", dist.Normal(0, 0.5))
+        with plate("person", 6):
+            u = sample("u", dist.StudentT(generated_crossed.DEGREES, w[school]))
+        with plate("item", 2):
+            v = sample("v", dist.Normal(0, 0.6).expand([2]).to_event(1))[ITEM % 2]
+        sample("y", dist.Bernoulli(logits=u[PERSON] + v[:, 0] + v[:, 1] * X), obs=Y)
+
+    def rows(r, z):
+        item = 0.6 * (z[ITEM[r] % 2] + z[2 + ITEM[r] % 2] * X[r])
+        return special.expit((2 * Y[r] - 1) * (u + item + 0.5 * z[4 + school[PERSON[r]]]))
+
+    u, weights = generated_crossed.grid("student", 41)
+    lik = remarg.marginalize(schools, ["w", "u", "v"]).bind()
+    assert_allclose(lik.total(), over_prior(6, rows, weights), atol=6e-3, rtol=0)
+
+
+@pytest.mark.slow
+def test_unbounded_counts_crossed_with_observers():
+    seen, n = 2 * Y + PERSON % 2, np.arange(30)
+
+    def animals():
+        with plate("site", 6):
+            count = sample("count", dist.Poisson(4.0))
+        with plate("observer", 2):
+            v = sample("v", dist.Normal())
+        sample("seen", dist.Binomial(count[PERSON], logits=v[ITEM % 2]), obs=seen)
+
+    def rows(r, z):
+        chance = special.expit(z[ITEM[r] % 2])
+        return special.comb(n, seen[r]) * chance ** seen[r] * (1 - chance) ** (n - seen[r])
+
+    lik = remarg.marginalize(animals, ["count", "v"]).bind()
+    assert_allclose(lik.total(), over_prior(2, rows, stats.poisson.pmf(n, 4)), atol=2e-3, rtol=0)
+
+
 @pytest.mark.slow
 def test_the_effects_given_the_data():
     effects, truth = bound().effects(PARAMS), BruteForce(**PARAMS)
