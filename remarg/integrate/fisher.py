@@ -143,12 +143,12 @@ def _pull_back_shares(
     weights = jnp.where(counts, shares * cotangent, 0)
 
     def add(k: Array, total: Leaves) -> Leaves:
-        pull = jax.vjp(lambda live: height(_with(inputs, live), k, counts[k]), live)[1]
+        pull = jax.vjp(lambda live: height(with_leaves(inputs, live), k, counts[k]), live)[1]
         return jax.tree.map(jnp.add, total, pull(weights[k])[0])
 
     count = jnp.max(jnp.where(counts, jnp.arange(1, len(shares) + 1)[:, None], 0))
     total = compiled(partial(lax.fori_loop, 0, count, add))(jax.tree.map(jnp.zeros_like, live))
-    return _with(inputs, total, keep=False), None, None
+    return with_leaves(inputs, total, keep=False), None, None
 
 
 with_shares.defvjp(_remember_shares, _pull_back_shares, symbolic_zeros=True)
