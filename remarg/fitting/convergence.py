@@ -76,8 +76,9 @@ def approach(search: Search, close: float) -> None:
         if stuck and not search.rule.verify:
             search.refine()
         elif search.point.value < before + _STALLED:
-            # If nothing is found to hold or to refuse, a rough rule may be hiding a level stretch.
-            if _is_maximum(search) and not search.rule.verify:
+            # If there is nothing to hold or to refuse, a rough rule may be hiding a level stretch.
+            is_unexplained = _is_maximum(search)
+            if is_unexplained and not search.rule.verify:
                 search.refine()
     raise _unconverged(search)
 
