@@ -13,6 +13,7 @@ from remarg.backend.progress import progress
 from remarg.errors import FitError
 from remarg.fitting.ascent import ROUGH_GAIN
 from remarg.fitting.convergence import NEAR, approach, finish
+from remarg.fitting.curvature import Curvature
 from remarg.fitting.objective import Objective
 from remarg.fitting.restarts import Restarts
 from remarg.fitting.scaling_up import scaled_up
@@ -25,6 +26,7 @@ from remarg.likelihood.parameters import starting_point
 _NEAR_IF_LARGE = 2.0  # standard errors; a large objective is still quadratic that far out
 _NEGLIGIBLE_STEP = CLOSE / 10  # standard errors; a shorter last step is not worth taking
 _CEILING = 8.0  # above the start, on a log scale: sums over some thousands of counts are quick
+_MAY_BE_ALIASED = 1e6  # the inflation of a standard error, which rounding keeps finite
 _PROBES = (1e-9, 0.1)  # moves off the start, where a gradient may vanish by symmetry alone
 
 
@@ -94,7 +96,17 @@ def _from_subsample(objective: Objective, restarts: Restarts, starts: _Starts) -
     return search if finished else _converged(search, restarts, starts)
 
 
+def _require_estimable(objective: Objective, starts: _Starts) -> None:
+    """Refuse aliased coefficients, over which REML would integrate a constant."""
+    total, rule = objective.total, objective.rules[-1]
+    if objective.restricted and np.isfinite((point := total(starts.z, rule)).value):
+        root = objective.restricted.root(point, rule)
+        if root is None or Curvature(root).inflation.max() > _MAY_BE_ALIASED:
+            _searched(Objective(total), starts)  # which names them, if they are
+
+
 def _searched(objective: Objective, starts: _Starts) -> Search:
+    _require_estimable(objective, starts)
     restarts = Restarts(objective.total, starts.z)
     if search := _from_subsample(objective, restarts, starts):
         return search

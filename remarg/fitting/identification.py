@@ -124,7 +124,7 @@ def _gradient_gaps(search: Search, reach: float) -> np.ndarray | None:
     # Many moves of one sign would add up to a long one, of an intercept for instance.
     signs = 1 if len(errors) < MANY else np.sign(turns)
     move = signs * (1 + 0.3 * turns) / errors[free] @ root[free]
-    move *= np.sqrt(len(move)) / np.linalg.norm(move)
+    move *= np.sqrt(len(move)) / max(np.linalg.norm(move), TINY)
     behind, ahead = (search.at(search.point.z + t * root @ move) for t in (-reach, reach))
     if not np.isfinite(behind.value + ahead.value):
         return None

@@ -1,5 +1,7 @@
 """Fits whose maximum is hard to reach, is one of two, or lies at infinity."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -184,3 +186,23 @@ def test_an_abundance_with_no_finite_estimate_gives_the_supremum():
     fit = fitted(model)  # in the limit, the counts are independent and Poisson
     assert fit.log_likelihood == approx(stats.poisson.logpmf(seen, seen.mean()).sum(), abs=1e-3)
     assert "rate" in fit.boundary and fit.summary().loc["rate", "estimate"] == np.inf
+
+
+def test_a_bootstrap_that_meets_a_higher_value_says_so():
+    y, se = np.array([0.9, -0.4, 0.3, 1.4, -1.0, 0.1, 0.6, 2.0]), np.full(8, 0.3)
+    fit = studies(y, se)
+    short = replace(fit.estimates, z=fit.estimates.z + np.array([0.8, 0]))
+    fit = replace(fit, estimates=short, log_likelihood=-np.inf)
+    with pytest.raises(remarg.FitError, match="The bootstrap meets a log likelihood"):
+        remarg.bootstrap(fit, 10, seed=0)
+
+
+def test_reml_names_only_the_aliased_columns():
+    rng = np.random.default_rng(0)
+    design, y = np.c_[np.ones(96), X, rng.normal(size=96), 2 * X], rng.normal(size=96)
+
+    def model():
+        sample("y", dist.Normal(predictor(design), sample("noise", dist.HalfNormal())), obs=y)
+
+    with pytest.raises(remarg.FitError, match=r"identify beta\[1\], beta\[3\]:"):
+        fitted(model, reml="beta")
