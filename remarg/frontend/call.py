@@ -18,6 +18,7 @@ import numpy as np
 
 from remarg.errors import StructureError
 from remarg.frontend import arguments, contents
+from remarg.frontend.carries import MatchedCarries
 from remarg.frontend.columns import Wrap, for_jax
 
 # numpyro keeps its handlers in one list for all threads, so only one may run a model at a time.
@@ -50,7 +51,8 @@ class Call:
     def __call__(self) -> Any:
         given = arguments.map_nested(arguments.widened, (self.args, self.kwargs))
         args, kwargs = for_jax(given, self.wrap)
-        with jax.ensure_compile_time_eval() if self.eager else nullcontext():
+        eager = jax.ensure_compile_time_eval() if self.eager else nullcontext()
+        with ONE_AT_A_TIME, eager, MatchedCarries():
             return self.model(*args, **kwargs)
 
     def __reduce__(self) -> tuple[object, ...]:

@@ -100,7 +100,8 @@ def _check_prior(traced: Traced, name: str) -> None:
             "the observed site alone to weight rows, or give marginalize `counts` or `weights` to "
             "weight subjects."
         )
-    if (Aspect.MASK, name) in traced.vars and _uses_masked(traced, name):
+    is_state = (Aspect.NEEDED_PRIOR, name) in traced.vars  # which keeps its law under a mask
+    if (Aspect.MASK, name) in traced.vars and not is_state and _uses_masked(traced, name):
         raise StructureError(
             f"The prior of effect {name!r} is partly under a `mask`, which leaves some of its "
             "elements without a density. Mask the observed site alone: a subject with no rows "

@@ -7,6 +7,7 @@ by aspect.
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +21,7 @@ from numpyro.primitives import Messenger
 from remarg.distributions.event_time import EventTime
 from remarg.distributions.stable import stabilised
 from remarg.errors import StructureError
-from remarg.frontend import arguments
+from remarg.frontend import arguments, states
 from remarg.frontend.call import ONE_AT_A_TIME, Call
 from remarg.frontend.charts import chart
 from remarg.frontend.columns import Column, bare
@@ -30,6 +31,9 @@ from remarg.frontend.wrappers import integer_bounds, mask_of, scalar_support, un
 from remarg.ir.graph import Shape
 from remarg.ir.types import AnyArray
 
+# A key of a scan's message. It maps the scan's sites to the names under which they will be shown,
+# and those that it lacks will be hidden.
+RENAMED = "remarg renamed"
 _ARRAYS = (jax.Array, np.ndarray, np.number, int, float)
 _INDEXED = (dist.CategoricalProbs, dist.CategoricalLogits)  # OrderedLogistic is one of these
 _LABELS = (dist.BernoulliProbs, dist.BernoulliLogits, *_INDEXED)
@@ -51,6 +55,8 @@ class Choices:
         For each site that `obs_mask` splits, its observed and its latent part.
     missing
         The latent parts that nothing else uses: missing outcomes, which integrate to one.
+    stepwise
+        Masked effects that are the steps of a chain in a Python loop.
     """
 
     effects: tuple[str, ...]
@@ -59,6 +65,11 @@ class Choices:
     scanned: Mapping[str, tuple[Shape, constraints.Constraint]] | None = None
     completions: Mapping[str, tuple[str, str]] = field(default_factory=dict)
     missing: frozenset[str] = frozenset()
+    stepwise: frozenset[str] = frozenset()
+
+    @property
+    def scanned_effects(self) -> list[str]:
+        return [name for name in self.effects if name in (self.scanned or ())]
 
 
 def _support_kind(fn: Distribution | None, support: constraints.Constraint) -> Support:
@@ -130,11 +141,13 @@ class Recorder(Messenger):
         self.wanted_key = False
         self._origins: dict[str, Origin] = {}
         self._substitutions: list[Mapping | Callable] = []  # the model's own, on the last scan
+        self._volumes: dict[str, jax.Array] = {}  # the log Jacobians of the effects in scans
+        self._scans = 0
 
     def run(self, call: Call, zero: jax.Array) -> list[jax.typing.ArrayLike]:
         """Run a model and return `arrays`. Placeholders are made from `zero`, which is traced."""
         self._zero, known = zero, self.choices.scanned or {}
-        self._stacked = {name: self._parameter(name, *declared) for name, declared in known.items()}
+        self._stacked = {name: self._before_scan(name, *each) for name, each in known.items()}
         with ONE_AT_A_TIME, self:
             call()
         return list(self.arrays.values())
@@ -172,26 +185,44 @@ class Recorder(Messenger):
         """Tell whether a site is the latent part of one that `obs_mask` splits."""
         return any(name == latent for _, latent in self.choices.completions.values())
 
+    def _source(self, name: str, aspect: Aspect, shape: Shape) -> jax.Array:
+        """Return an effect's continuous or discrete coordinates."""
+        blank = self._blank(shape, float if aspect is Aspect.REAL else int)
+        return marked(blank, aspect, name, varying=True)
+
+    def _before_scan(self, name: str, shape: Shape, support: constraints.Constraint) -> jax.Array:
+        """Return the placeholder of a latent site inside a scan, for all its steps."""
+        if name not in self.choices.effects:
+            return self._parameter(name, shape, support)
+        value, self._volumes[name] = states.stacked(shape, support, partial(self._source, name))
+        return marked(value, Aspect.VALUE, name, varying=True)
+
+    def _state(self, msg: Message, mask: jax.Array | None) -> jax.Array:
+        """Record an effect inside a scan, and return its placeholder."""
+        name, base = msg["name"], unwrap(msg["fn"])
+        states.check(name, base)
+        if self.scanned is not None:
+            self.scanned[name] = (jnp.shape(msg["value"]), base.support)
+        if name not in self._stacked:  # the run that learns the shapes
+            return msg["value"]
+        found = states.arrays(base, self._stacked[name], self._volumes[name], mask)
+        self.arrays.update({(aspect, name): array for aspect, array in found.items()})
+        return self._stacked[name]
+
     def _effect(self, msg: Message, shape: Shape, mask: jax.Array | None) -> jax.Array:
         """Return an effect's placeholder, as a function of the coordinates of its chart."""
         name, base = msg["name"], unwrap(msg["fn"])
         if "_control_flow_done" in msg:
-            raise StructureError(
-                f"Site {name!r} is a latent state inside scan, which remarg does not integrate. "
-                "Declare the effect before the scan; for a hidden Markov model, use numpyro's "
-                "enumeration with funsor."
-            )
-
-        def source(aspect: Aspect, shape: Shape) -> jax.Array:
-            blank = self._blank(shape, float if aspect is Aspect.REAL else int)
-            return marked(blank, aspect, name, varying=True)
-
+            return self._state(msg, mask)
+        source = partial(self._source, name)
         found = chart(name, base, shape, source, name in self.choices.unstandardised)
         value = marked(found.value, Aspect.VALUE, name, varying=True)
         prior, density = found.prior, base.log_prob(value)
         if mask is not None:
             # Under a partial mask nothing may use the masked elements, so any density serves them.
-            if not self._completes(name):
+            if name in self.choices.stepwise:
+                self.arrays[Aspect.NEEDED_PRIOR, name] = prior
+            elif not self._completes(name):
                 prior = jnp.where(jnp.any(mask), prior, found.arrays.get(Aspect.VOLUME, 0.0))
             density = jnp.where(mask, density, 0.0)
         with suppress(NotImplementedError):
@@ -217,7 +248,10 @@ class Recorder(Messenger):
             # to learn their shapes, and the next substitutes placeholders.
             self.scanned, stack = self.scanned or {}, msg["kwargs"]["substitute_stack"]
             self._substitutions = [source for how, source in stack if how != "condition"]
-            stack.insert(0, ("substitute", self._stacked))
+            names = msg.get(RENAMED, {name: name for name in self._stacked})
+            values = {own: self._stacked[n] for own, n in names.items() if n in self._stacked}
+            stack.insert(0, ("substitute", values))
+            self._scans += 1
             if self.choices.scanned is None:
                 msg["kwargs"]["rng_key"] = jax.random.key(0)
         elif kind == "deterministic" and name in self.choices.aliases:
@@ -294,6 +328,7 @@ class Recorder(Messenger):
             made.conditioned,
             bool(made.replacing),
             made.line,
+            self._scans if "_control_flow_done" in msg else None,
         )
 
     def _latent(self, msg: Message, shape: Shape, mask: jax.Array | None) -> Shape:

@@ -63,6 +63,8 @@ class Aspect(StrEnum):
     VOLUME = auto()  # the log Jacobian of the map from its coordinates to its value
     SCALE = auto()  # the scale, or the root of the covariance, that standardises it
     MEAN = auto()  # under its prior
+    LOCATION = auto()  # of a normal state in a scan, given the steps before
+    NEEDED_PRIOR = auto()  # of a masked state: PRIOR, but 0 once no later step counts
 
     # Of an outcome
     DATA = auto()  # its log likelihood, by row
@@ -109,6 +111,8 @@ class Site:
         Whether `reparam` made the site.
     line
         The file and the instruction at which the model declares it.
+    scan
+        The number of the `scan` that declares it, if one does. Its first axis is then time.
     """
 
     name: str
@@ -122,6 +126,7 @@ class Site:
     conditioned: bool = False
     auxiliary: bool = False
     line: tuple[str, int] | None = None
+    scan: int | None = None
 
     @property
     def is_discrete(self) -> bool:

@@ -28,9 +28,11 @@ def broadcast_rows(rows: np.ndarray, shape: Shape) -> np.ndarray:
     return np.broadcast_to(np.expand_dims(rows, tuple(range(rows.ndim, len(shape)))), shape)
 
 
-def build(jaxpr: Jaxpr, keys: Iterable[Key], sparse: bool) -> tuple[Graph, dict[Key, Var]]:
+def build(
+    jaxpr: Jaxpr, keys: Iterable[Key], choices: Choices, sparse: bool
+) -> tuple[Graph, dict[Key, Var]]:
     """Return the graph of a recorded model, with the variables of its outputs and its marks."""
-    builder = Builder(sparse=sparse)
+    builder = Builder(sparse=sparse, stacking=bool(choices.scanned_effects))
     outputs = dict(zip(keys, builder.add(jaxpr, [builder.graph.constant(0.0)]), strict=True))
     marks = {key_of_mark(label): var for label, var in builder.graph.marks.items()}
     return builder.graph, outputs | marks
@@ -141,5 +143,5 @@ class Traced:
 
     def sparse(self) -> Traced:
         """Return the same model with the known zeros in its products cut out."""
-        graph, variables = build(self.jaxpr, self.keys, sparse=True)
+        graph, variables = build(self.jaxpr, self.keys, self.choices, sparse=True)
         return replace(self, graph=graph, vars=variables)

@@ -16,7 +16,7 @@ from jax.extend.core import Jaxpr
 
 from remarg.backend.hybrid_jit import require_float64
 from remarg.errors import RemargError, StructureError
-from remarg.frontend import arguments
+from remarg.frontend import arguments, states
 from remarg.frontend.call import Call, unknown_site
 from remarg.frontend.columns import Wrap
 from remarg.frontend.recorder import Choices, Recorder
@@ -132,10 +132,13 @@ def _learn(traced: Traced, behind: Mapping[str, list[str]]) -> Choices:
     # An effect whose prior is wholly masked has a flat one, with no scale to standardise by.
     latents = {latent for _, latent in completions.values()}
     masked = traced.select(Aspect.MASK, effects).keys() - latents
+    stepwise = choices.stepwise | states.masked_in_loops(traced.sites, traced.graph, traced.vars)
+    masked -= {*stepwise, *choices.scanned_effects}
     plain |= {name for name in masked if not np.any(traced.known(Aspect.MASK, name))}
     missing = frozenset(name for name in latents - set(effects) if traced.is_leaf(name))
     unstandardised = choices.unstandardised | plain
-    return Choices(effects, unstandardised, aliases, choices.scanned, completions, missing)
+    learnt = (aliases, choices.scanned, completions, missing, stepwise)
+    return Choices(effects, unstandardised, *learnt)
 
 
 def trace(call: Call, effects: Iterable[str]) -> Traced:
@@ -148,7 +151,7 @@ def trace(call: Call, effects: Iterable[str]) -> Traced:
             choices = replace(choices, scanned=recorder.scanned)
             continue
         keys = tuple(recorder.arrays)
-        graph, variables = build(jaxpr, keys, sparse=False)
+        graph, variables = build(jaxpr, keys, choices, sparse=False)
         traced = Traced(call, choices, recorder.sites, graph, variables, jaxpr, keys)
         if (choices := _learn(traced, recorder.behind)) == traced.choices:
             return traced

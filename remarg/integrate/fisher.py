@@ -152,3 +152,36 @@ def _pull_back_placement(
 
 
 placed_by.defvjp(_remember_placement, _pull_back_placement, symbolic_zeros=True)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def with_slope(slope: Callable[..., Leaves], task: Task, value: Array, saved: Any) -> Array:
+    """Return `value`, a task's log integral, with a derivative that an integrator writes itself.
+
+    `slope` takes the task, a function that puts other leaves in it, the leaves that need a
+    derivative, `saved` and the value's cotangent. It returns the cotangents of those leaves.
+    """
+    return value
+
+
+def _remember_slope(_: object, *arguments: Any) -> tuple[Array, Any]:
+    task, value, saved = jax.tree.map(lambda leaf: leaf.value, arguments)
+    return value, (task, saved, _perturbed(arguments[0]))
+
+
+def _pull_back_slope(slope: Callable[..., Leaves], remembered: Any, cotangent: Any) -> Any:
+    task, saved, wanted = remembered
+    if isinstance(cotangent, SymbolicZero) or not (live := _live(task, wanted)):
+        return None, None, None
+
+    def pull(task: Task, *rest: Any) -> Leaves:
+        return slope(task, partial(_with, task), *rest)
+
+    def skip(*_: object) -> Leaves:
+        return jax.tree.map(jnp.zeros_like, live)
+
+    total = lax.cond(jnp.any(cotangent != 0), task.heavy(pull), skip, task, live, saved, cotangent)
+    return _with(task, total, keep=False), None, None
+
+
+with_slope.defvjp(_remember_slope, _pull_back_slope, symbolic_zeros=True)

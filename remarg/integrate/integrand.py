@@ -51,6 +51,11 @@ class Slot:
         x = x.reshape([shape[axis] for axis in order])
         return x.transpose(np.argsort(order)).reshape(self.shape)
 
+    def as_rows(self, array: Array) -> Array:
+        """Undo `read`, for a site that has all the integrator's units."""
+        array, axes = jnp.broadcast_to(array, self.shape), self.units.axes
+        return jnp.moveaxis(array, axes, range(-len(axes), 0)).reshape(-1, self.units.count)
+
 
 @record
 class Placed:

@@ -2,7 +2,7 @@
 
 Each factor's coordinates fall into blocks by their domain: counts, finite codes and reals. The
 blocks get one integrator each, nested in order, unless one joint integrator can take them all.
-This is the only module that names the integrators' classes.
+This module and `chain_plan.py` are the only ones that name the integrators' classes.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -19,6 +19,7 @@ from remarg.backend.devices import on_device
 from remarg.errors import AccuracyError, StructureError
 from remarg.frontend.sites import Aspect
 from remarg.integrate.bordered import Design
+from remarg.integrate.chain_plan import ChainPlan, chain_of
 from remarg.integrate.discrete import FIRST_COUNTS, Count, Finite
 from remarg.integrate.fixed_rules import GaussHermite
 from remarg.integrate.gaussian import ExactGaussian
@@ -36,11 +37,13 @@ from remarg.integrate.laplace import LaplaceMethod, normal_points
 from remarg.integrate.quadrature import Quadrature
 from remarg.integrate.several_factors import SeveralFactors
 from remarg.integrate.sobol import Sobol
+from remarg.integrate.steps import ChainIntegrand
 from remarg.ir.graph import Var
 from remarg.proof.concavity import is_concave
 from remarg.proof.degree import degrees
 from remarg.proof.grouping import Factor
 from remarg.proof.units import Role
+from remarg.terms.chain import Chain
 from remarg.terms.summation import Summation
 from remarg.terms.summing_ahead import sum_ahead
 from remarg.terms.table import TermTable
@@ -58,6 +61,7 @@ class _Domain(Enum):
     COUNT = auto()  # the whole numbers from 0
     FINITE = auto()
     REAL = auto()
+    CHAIN = auto()  # the states of a chain, of either kind
 
 
 @dataclass(frozen=True)
@@ -75,15 +79,19 @@ class _Block:
         return self.slots[-1].rows[1]
 
 
-def _blocks(table: TermTable) -> list[_Block]:
+def _blocks(table: TermTable, chain: Chain | None) -> list[_Block]:
     traced, blocks = table.traced, []
     for factor in table.grouping.factors:
-        codes = traced.select(Aspect.CODE, factor.sites)
+        chained = [name for name in factor.sites if chain and name in chain.sites]
+        others = [name for name in factor.sites if name not in chained]
+        kind = Aspect.REAL if chain and chain.transitions else Aspect.CODE
+        codes = traced.select(Aspect.CODE, others)
         bounds = {name: traced.known(Aspect.STATES, name) for name in codes}
         for domain, aspect, sources in [
             (_Domain.COUNT, Aspect.CODE, {n: codes[n] for n in codes if bounds[n] is None}),
             (_Domain.FINITE, Aspect.CODE, {n: codes[n] for n in codes if bounds[n] is not None}),
-            (_Domain.REAL, Aspect.REAL, traced.select(Aspect.REAL, factor.sites)),
+            (_Domain.REAL, Aspect.REAL, traced.select(Aspect.REAL, others)),
+            (_Domain.CHAIN, kind, traced.select(kind, chained)),
         ]:
             slots = []
             states: list[int] = []
@@ -123,15 +131,17 @@ class Plan:
         averaged: Sequence[Var] = (),
     ) -> None:
         self._table, self._fixed, self._tol, self._averaged = table, rule, tol, averaged
-        self._graph, self._blocks = table.graph.copy(), _blocks(table)
+        chain = chain_of(table, rule)
+        self._graph, self._blocks = table.graph.copy(), _blocks(table, chain)
         self._terms = table.numbers(roles)
         self._density = [table.terms[i].var for i in self._terms]
-        self._joint = self._is_joint(Role.DATA in roles)
+        self._joint = not chain and self._is_joint(Role.DATA in roles)
         self.slots = tuple(
             replace(slot, depth=0 if self._joint else i, factor=i if self._joint else None)
             for i, block in enumerate(self._blocks)
             for slot in block.slots
         )
+        self._states = chain and ChainPlan(table, chain, self.slots, self._terms, rule, averaged)
         self.integrators = (self._joint_integrator(),) if self._joint else self._chain()
 
     @cached_property
@@ -191,7 +201,8 @@ class Plan:
     def _chain(self) -> tuple[Integrator, ...]:
         integrators: list[Integrator] = []
         share: Any = 1.0
-        refined = sum(block.domain is not _Domain.FINITE for block in self._blocks)
+        refined = sum(block.domain in (_Domain.COUNT, _Domain.REAL) for block in self._blocks)
+        refined += bool(self._states and self._states.is_refined)
         for depth, block in enumerate(self._blocks):
             factor, parent = block.factor, None
             if depth and factor is not self._blocks[depth - 1].factor:
@@ -208,6 +219,8 @@ class Plan:
 
     def _integrator(self, block: _Block, nested: bool, fields: dict[str, Any]) -> Integrator:
         last, dim, cut = block is self._blocks[-1], block.dim, _NESTED_CUT if nested else 1
+        if self._states and last:
+            return self._states.integrator(fields)
         if block.domain is not _Domain.REAL:
             if prod(block.states) > MOST_STATES:
                 raise StructureError(
@@ -266,11 +279,14 @@ class Plan:
         if not self._table.grouping.crossed and self._table.terms[term].units:
             pairs = zip(self._blocks, owners, strict=True)
             owners = [self._table.owners[term] if b.factor is outermost else o for b, o in pairs]
+        if self._states:
+            owners[-1] = self._states.owners(term)
         contributions, taken = [], np.False_
         for depth, owner in reversed(list(enumerate(owners))):
             if owner is not None and ((owner >= 0) & ~taken).any():
                 own, size = np.where(taken, -1, owner), self.integrators[depth].size
-                folded = sum_ahead(self._graph, var, own, size)
+                by_step = self._blocks[depth].domain is _Domain.CHAIN
+                folded = None if by_step else sum_ahead(self._graph, var, own, size)
                 summation = Summation.of(own if folded is None else np.arange(size), size)
                 contributions.append(
                     (Contribution(term, depth, summation), var if folded is None else folded)
@@ -301,12 +317,17 @@ class Plan:
         found = [pair for term in terms for pair in self._contributions(term)]
         contributions = tuple(each for each, _ in found)
         placed = self.placed({each.key: var for each, var in found})
-        return on_device(Integrand(placed, self.integrators, contributions, tuple(self._absent())))
+        fields = (placed, self.integrators, contributions, tuple(self._absent()))
+        if self._states:
+            return on_device(ChainIntegrand(*fields, self._states.by_step(terms)))
+        return on_device(Integrand(*fields))
 
     def readout(self, terms: Sequence[int]) -> Readout:
         """Return some of the model's arrays as functions of these integrators' points."""
 
         def units(block: _Block) -> Mapping[int, np.ndarray]:
+            if self._states and block.domain is _Domain.CHAIN:
+                return {i: self._states.cells(i) for i in terms}
             shapes = {i: self._graph.shapes[self._table.terms[i].var] for i in terms}
             owners = {i: block.factor.owners[i] for i in terms}
             # An element with no unit here is constant, so any unit's weights average it rightly.

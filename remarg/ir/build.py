@@ -13,7 +13,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Jaxpr, JaxprEqn
 from jax.typing import ArrayLike
 
-from remarg.ir import jaxprs, primitives
+from remarg.ir import jaxprs, primitives, scans
 from remarg.ir.graph import Graph, Op, Var
 from remarg.ir.rewrite import Rewriter
 from remarg.ir.types import AnyArray, ArrayType, Params
@@ -34,13 +34,21 @@ def _transposing_broadcast(params: Params, x: jax.Array) -> jax.Array:
 
 
 class Builder:
-    """Adds jaxprs to a new graph, or to the one given. See `Rewriter` for `sparse`."""
+    """Adds jaxprs to a new graph, or to the one given. See `Rewriter` for `sparse`.
 
-    def __init__(self, graph: Graph | None = None, *, sparse: bool = False) -> None:
+    With `stacking`, a scan that an effect reaches is written as steps on whole arrays.
+    """
+
+    def __init__(
+        self, graph: Graph | None = None, *, sparse: bool = False, stacking: bool = False
+    ) -> None:
         self.graph = Graph() if graph is None else graph
+        self._stacking = stacking
         self._rewrite = Rewriter(self.graph, self.inline, sparse)
         # By the id of each array, which is held too so that no other array can take its id.
         self._constants: dict[int, tuple[AnyArray, Var]] = {}
+        self._equal: dict[str, Var] = {}
+        self._within_scan = False
 
     def inline(self, function: Callable[..., ArrayLike], *inputs: Var) -> Var:
         """Add a JAX function of variables that are already in the graph."""
@@ -56,6 +64,14 @@ class Builder:
 
         return jaxprs.interpret(closed, inputs, self._constant, equation)
 
+    def _known(self, value: np.ndarray) -> Var:
+        """Add a constant. Equal ones are shared if `stacking`, so that equal recursions are too."""
+        if not self._stacking:
+            return self.graph.constant(value)
+        if (key := jaxprs.describe(value)) not in self._equal:
+            self._equal[key] = self.graph.constant(value)
+        return self._equal[key]
+
     def _constant(self, value: AnyArray, array_type: ArrayType) -> Var:
         if id(value) not in self._constants:
             if isinstance(value, jax.core.Tracer) or not isinstance(array_type.dtype, np.dtype):
@@ -63,7 +79,7 @@ class Builder:
                 self.graph.opaque[var] = value
             else:
                 # A copy, so that a later change to the user's array cannot outdate the proof.
-                var = self.graph.constant(np.array(value, array_type.dtype))
+                var = self._known(np.array(value, array_type.dtype))
             self._constants[id(value)] = (value, var)
         _, var = self._constants[id(value)]
         return var
@@ -77,6 +93,12 @@ class Builder:
             return outputs
         if name == "cond" and inputs[0] in graph.values:
             return self.add(params["branches"][int(graph.values[inputs[0]])], inputs[1:])
+        forward = name == "scan" and params["length"] and not params["reverse"]
+        if forward and self._stacking and not self._within_scan and graph.varying & {*inputs}:
+            self._within_scan = True  # the scans that are left of it stay as they are
+            outputs = scans.stacked(graph, self.add, params, inputs)
+            self._within_scan = False
+            return outputs
         if name == primitives.TRANSPOSING_BROADCAST:
             return [self.inline(partial(_transposing_broadcast, params), *inputs)]
         types = list(map(jaxprs.type_of, eqn.outvars))

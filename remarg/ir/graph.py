@@ -82,6 +82,9 @@ class Graph:
         The variables that depend on the effects, and so change from node to node.
     indicators
         The codes behind each result of `one_hot`.
+    recursions
+        For a scan's carry that reads itself, stacked over time: the same array, computed from its
+        own values one step earlier.
     """
 
     def __init__(self) -> None:
@@ -94,6 +97,7 @@ class Graph:
         self.marks: dict[str, Var] = {}
         self.varying: set[Var] = set()
         self.indicators: dict[Var, Var] = {}
+        self.recursions: dict[Var, Var] = {}
         self._seen: dict[tuple[str, tuple[Var, ...]], tuple[Var, ...]] = {}
 
     def copy(self) -> Graph:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy import special
 
-from remarg.ir import elementary, host, jaxprs
+from remarg.ir import elementary, host, jaxprs, scans
 from remarg.ir.graph import Graph, Op, Var
 from remarg.ir.types import ArrayType
 
@@ -54,6 +54,8 @@ class Rewriter:
             result = self._library_call(op, wanted.dtype)
         elif all(var in self.graph.values for var in op.inputs):
             return None
+        elif op.name == "gather" and scans.is_every_step(self.graph, op):
+            result = self.inline(lambda x: x.reshape(wanted.shape), op.inputs[0])
         else:
             result = self._simplify(op)
         return result if result is not None and self.graph.type_of(result) == wanted else None

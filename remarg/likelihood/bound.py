@@ -113,6 +113,11 @@ class BoundModel:
         return list(self.table.units)
 
     @property
+    def chain_sites(self) -> Mapping[str, range]:
+        """The effects that are the states of a chain, each with its steps."""
+        return self.table.chain.sites if self.table.chain else {}
+
+    @property
     def aliases(self) -> Mapping[str, str]:
         """The effect behind each named site that a reparameterisation made deterministic."""
         return self.traced.choices.aliases

@@ -28,7 +28,8 @@ class Effect:
         NaN where the moment does not exist.
     mode
         Of a discrete site, its likeliest value. Of a continuous one, the mode on the
-        unconstrained scale, mapped back, given the likeliest discrete values.
+        unconstrained scale, mapped back, given the likeliest discrete values. Of a chain, the
+        likeliest path, given the modes of any effects outside it.
     probs
         Of a discrete site, the probability of each value in its support, on a last axis that
         starts at the least value. Otherwise None.
@@ -81,7 +82,8 @@ def effects(part: BoundModel, params: Values) -> dict[str, Effect]:
     for name, i in values.items():
         probs = means[codes[name], Moment.FIRST] if name in codes else None
         sd = np.sqrt(np.maximum(means[i, Moment.SECOND] - means[i, Moment.FIRST] ** 2, 0))
-        likeliest = mode[i] if probs is None else _likeliest(part, params, name, probs)
+        is_path = name in part.chain_sites
+        likeliest = mode[i] if probs is None or is_path else _likeliest(part, params, name, probs)
         found[name] = Effect(
             np.asarray(origin[i] + means[i, Moment.FIRST]), np.asarray(sd), likeliest, probs
         )

@@ -17,6 +17,7 @@ from numpyro.primitives import Messenger
 from remarg.errors import StructureError
 from remarg.frontend import contents
 from remarg.frontend.call import Call
+from remarg.frontend.carries import MatchedCarries
 from remarg.frontend.origins import Message
 from remarg.frontend.sites import FITTED, Aspect
 from remarg.frontend.wrappers import unwrap
@@ -164,7 +165,7 @@ class marginalize(Messenger):
     def __call__(self, *args: object, **kwargs: object) -> object:
         """Run the numpyro model in which the effects are integrated out."""
         if numpyro.get_mask() is False:  # as under Predictive, which wants draws and no density
-            return self.fn(*args, **kwargs)
+            return MatchedCarries(self.fn)(*args, **kwargs)
         traced = with_outer_handlers(Call(self.fn, args, kwargs), self.options.effects)
         # The caller compiles this into a program of its own, so padding would share nothing.
         part = replace(bind(traced.call, self.options, traced=traced), size=sizes.even)

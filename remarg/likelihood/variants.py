@@ -174,6 +174,8 @@ def _require_one_prior(part: BoundModel, params: Values) -> None:
     """Compare the subjects' priors, and the values that their coordinates give, at a few points."""
     table = part.table
     factors = table.grouping.factors
+    if table.chain:
+        raise StructureError("A shared effect is not defined for the states of a chain.")
     whole = all(found.count == len(part.subjects) for found in table.units.values())
     if len(factors) != 1 or not whole:
         raise StructureError("A shared effect needs every subject to have the same set of effects.")

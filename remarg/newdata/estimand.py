@@ -249,7 +249,7 @@ class Estimand:
             return draws, count
         scenario, part = self._scenario, self._part
         if (
-            not (scenario.fresh or scenario.shared)
+            not (scenario.fresh or scenario.shared or scenario.past)
             and scenario.given is scenario.fitted.working_call
         ):
             part = scenario.fitted  # it has no new effects to integrate, and so is quicker

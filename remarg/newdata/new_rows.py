@@ -19,7 +19,7 @@ from remarg.frontend.sites import COORDINATES, Aspect, Kind
 from remarg.frontend.traced import Traced
 from remarg.frontend.tracing import trace
 from remarg.ir.graph import Var
-from remarg.newdata import arguments
+from remarg.newdata import arguments, forecasts
 from remarg.newdata.scenarios import NAME, Scenario
 from remarg.proof.walk import Labels, Walk
 
@@ -107,6 +107,12 @@ def with_fresh_effects(scenario: Scenario) -> Scenario:
     if given is None or given is scenario.new:
         return scenario
     old, new = _run(scenario, given), _Run(scenario, scenario.new)
+    if scenario.fitted.chain_sites and not (scenario.shared or scenario.averaged):
+        past = trace(given, scenario.fitted.options.effects)
+        if forecasts.is_longer(past, new.shapes):
+            longer = replace(scenario, past=past)
+            forecasts.require_same_past(past, trace(longer.call, longer.effects))
+            return longer
     imputed = {latent for _, latent in table.traced.choices.completions.values()}
     if table.by_row:
         imputed.update(table.grouping.factors[0].sites)
@@ -180,6 +186,9 @@ class _Comparison:
                 "it centres or scales a column, so new rows would be on another scale. Do that "
                 "outside the model, and pass the result as an argument."
             )
+        scanned = [name for name in old.shapes if old.traced.sites[name].scan]
+        if any(both.shapes[name][0] > old.shapes[name][0] for name in scanned):
+            return None  # the rows are the steps of a chain, and each follows on from the last
         return cls(joined.call, rows, old, alone, both)
 
     def agrees(self, distinct: Collection[str] = ()) -> bool:

@@ -22,11 +22,14 @@ from remarg.errors import StructureError
 from remarg.frontend.arguments import as_array
 from remarg.frontend.call import Call
 from remarg.frontend.origins import Message
+from remarg.frontend.recorder import RENAMED
 from remarg.frontend.sites import OUTCOMES, Kind
+from remarg.frontend.traced import Traced
 from remarg.frontend.wrappers import trials_of, unmasked, unwrap
 from remarg.ir.types import AnyArray
 from remarg.likelihood.bound import BoundModel
 from remarg.likelihood.integrals import unpadded
+from remarg.newdata.forecasts import Past
 from remarg.newdata.survival import competing, survival, without_cause
 
 NAME, TRIALS = "the prediction", "its trials"
@@ -103,9 +106,15 @@ class _Expose(Messenger):
         super().__init__()
         self._shown, self._hidden, self._imputed = shown, hidden, imputed
         self.sites: dict[str, Message] = {}
+        self.steps = 0  # of the scan that is running
 
     def process_message(self, msg: Message) -> None:
         name = msg.get("name", "")
+        if msg["type"] == "control_flow" and "history" in msg["kwargs"]:
+            _, _, xs, length, _ = msg["args"]
+            self.steps = len(jax.tree.leaves(xs)[0]) if length is None else length
+            if self._shown is not None:
+                msg[RENAMED] = self._shown
         if msg["type"] not in ("sample", "param", "deterministic"):
             return
         self.sites[name] = msg
@@ -141,6 +150,8 @@ class Scenario:
         The elements that are left out.
     drawn
         Whether `NAME` is a random new observation of the site, in place of its mean.
+    past
+        The trace of `given`, if `new` takes its chains further.
     """
 
     fitted: BoundModel
@@ -156,6 +167,7 @@ class Scenario:
     skipped: int = 0
     gaps: np.ndarray | np.bool_ = np.False_
     drawn: bool = False
+    past: Traced | None = None
 
     @property
     def name(self) -> str:
@@ -204,7 +216,9 @@ class Scenario:
     def call(self) -> Call:
         return Call(self, (), {}, self.new.eager)
 
-    def _value(self, known: Sites, drawn: Collection[str], msg: Message) -> AnyArray | None:
+    def _value(
+        self, known: Sites, drawn: Collection[str], run: _Expose, msg: Message
+    ) -> AnyArray | None:
         """Return a site's value from an earlier run, or NaN for an outcome that has none."""
         name = msg.get("name", "")
         if msg["type"] not in ("sample", "param") or name in drawn:
@@ -213,9 +227,10 @@ class Scenario:
             return jnp.full(msg["fn"].shape(), jnp.nan) if msg["value"] is None else None
         if name not in known or self.fitted.sites[name].kind == Kind.FIXED:
             return None
-        if name not in self.fitted.effects:
+        steps = (run.steps,) if self.fitted.sites[name].scan else ()
+        if name not in self.fitted.effects and not steps:
             return known[name]["value"]
-        shape = (*msg["kwargs"].get("sample_shape", ()), *msg["fn"].shape())
+        shape = (*steps, *msg["kwargs"].get("sample_shape", ()), *msg["fn"].shape())
         return _leading(name, known[name]["value"], shape)
 
     def _run(self, call: Call, known: Sites, shown: _Shown, hidden: Collection[str] = ()) -> Sites:
@@ -223,7 +238,7 @@ class Scenario:
         latents = {latent for _, latent in self.fitted.traced.choices.completions.values()}
         expose = _Expose(shown, hidden, latents.intersection(self.fitted.effects))
         left = set(self.outcomes).difference(hidden) if shown is None else shown
-        with expose, handlers.substitute(substitute_fn=partial(self._value, known, left)):
+        with expose, handlers.substitute(substitute_fn=partial(self._value, known, left, expose)):
             call()
         return expose.sites
 
@@ -242,6 +257,9 @@ class Scenario:
     def __call__(self) -> None:
         if self.given is None:
             sites = self._run(self.new, {}, None, self.outcomes)
+        elif self.past is not None:
+            with Past(self.past):
+                sites = self._run(self.new, {}, None)
         else:
             own = self.fresh | self.averaged | self.informing
             shown = {name: _OF_NEW_ROWS.format(name) for name in own}

@@ -56,6 +56,8 @@ class Claim:
         How many leading axes are batch axes, and how many are independent in the prior.
     label
         Names an index along an axis in a message.
+    scanned, discrete
+        Whether the first axis runs over the steps of a scan, and whether the values are discrete.
     """
 
     sources: tuple[Var, ...]
@@ -65,6 +67,13 @@ class Claim:
     batch: int
     free: int
     label: Callable[[int, int], str]
+    scanned: bool
+    discrete: bool
+
+    @property
+    def axes(self) -> range:
+        """The axes that may run over subjects, which time does not."""
+        return range(self.scanned, len(self.shape))
 
 
 @dataclass(frozen=True)
@@ -164,27 +173,36 @@ class Proof:
     def is_separable(self) -> bool:
         """Tell whether every site falls apart along its longest axis."""
         return all(
-            self._separable(_Axis(name, claim.shape, int(np.argmax(claim.shape))))
+            self._separable(_Axis(name, claim.shape, max(claim.axes, key=claim.shape.__getitem__)))
             for name, claim in self._claims.items()
-            if claim.shape
+            if claim.axes
         )
 
     def units(self, name: str, flat: bool) -> Units:
+        """Choose a site's units. Continuous effects of steps that nothing joins are units too."""
+        claim, found = self._claims[name], self._at_one_step(name, flat)
+        if claim.scanned and not claim.discrete and claim.shape[0] > 1:
+            apart = self._separable(_Axis(name, claim.shape, 0))
+            return Units(claim.shape, (0, *found.axes)) if apart else found
+        return found
+
+    def _at_one_step(self, name: str, flat: bool) -> Units:
         """Choose a site's units: by plates first, then batch axes, then event axes."""
         claim = self._claims[name]
         shape = claim.shape
         # A constraint, such as a simplex's, leaves fewer coordinates than entries along an axis.
         sources = [self._graph.shapes[var] for var in claim.sources]
         tied = [a for a in range(len(shape)) if any(s[a:][:1] != shape[a:][:1] for s in sources)]
-        for tier in (list(claim.plates), range(claim.batch), range(len(shape))):
+        for tier in (list(claim.plates), range(claim.scanned, claim.batch), claim.axes):
             long = [axis for axis in tier if shape[axis] > 1 and axis not in tied]
             axes = tuple(sorted(a for a in long if self._separable(_Axis(name, shape, a))))
             # Failing those, an axis of length 1 holds a single subject.
-            short = [a for a in tier if shape[a] == 1 and (a in claim.plates or a == 0)]
+            short = [a for a in tier if shape[a] == 1 and (a in claim.plates or a == claim.scanned)]
             if axes or (short and not any(shape[a] > 1 and a not in tier for a in claim.plates)):
                 axes = axes or (short[0],)
                 return Units(shape, axes, tuple(claim.plates[a] for a in axes if a in claim.plates))
-        if not shape or (claim.free == 0 and (tied or self._used_whole(name))):
+        one_series = claim.scanned and claim.batch == 1
+        if not shape or one_series or (claim.free == 0 and (tied or self._used_whole(name))):
             return Units(shape, ())
         if flat and len(shape) == 1 and (found := self._flat(name)):
             return found
@@ -223,7 +241,7 @@ class Proof:
     def _coupling(self, name: str) -> Coupled:
         """Describe a term that joins two units of a site, preferring plates and outcomes."""
         claim, shape = self._claims[name], self._claims[name].shape
-        axes = sorted(range(len(shape)), key=lambda a: (a not in claim.plates, -shape[a]))
+        axes = sorted(claim.axes, key=lambda a: (a not in claim.plates, -shape[a]))
         site, axis, span = next(
             (term.site, axis, span)
             for axis in axes

@@ -100,9 +100,11 @@ def passage(graph: Graph, op: Op) -> list[Targets]:
     return [[None] * len(shape) for shape in shapes]
 
 
-def resized(op: Op, old: Graph, new: Graph) -> Op:
-    """Return a step of one graph for another, in which the axes that pass have other lengths."""
-    result, before, after = new.shapes[op.outputs[0]], *(g.shapes[op.inputs[0]] for g in (old, new))
+def resized(op: Op, before: Shape, after: Shape, result: Shape) -> Op:
+    """Return a step for other lengths of the axes that pass.
+
+    Its first input had the shape `before`, and now has the shape `after`.
+    """
     changes = {key: result for key in op.params.keys() & {"shape", "new_sizes"}}
     for key in op.params.keys() & {"limit_indices", "slice_sizes"} if op.name in host.MOVES else ():
         lengths = zip(op.params[key], before, after, strict=True)

@@ -19,6 +19,7 @@ from remarg.proof import gaps, indices
 from remarg.proof.grouping import Grouping, follow, group, renumbered
 from remarg.proof.units import Claim, Proof, Role, Term
 from remarg.proof.unreached_rows import along, by_line, imputes, nominal_owners
+from remarg.terms.find_chain import with_chain
 from remarg.terms.table import Fillers, TermTable
 
 
@@ -54,6 +55,8 @@ def _claims(traced: Traced, naming: Naming) -> dict[str, Claim]:
             site.batch,
             site.free,
             partial(label, name),
+            site.scan is not None,
+            site.is_discrete,
         )
         for name, site in traced.sites.items()
         if site.kind == Kind.EFFECT
@@ -63,6 +66,7 @@ def _claims(traced: Traced, naming: Naming) -> dict[str, Claim]:
 def _densities(traced: Traced, targets: Collection[str]) -> list[tuple[str, Var]]:
     """Return by site the arrays that no fault in the data may reach."""
     data, priors = (traced.select(what, traced.sites) for what in (Aspect.DATA, Aspect.PRIOR))
+    priors |= traced.select(Aspect.NEEDED_PRIOR, traced.sites)
     return [*data.items(), *priors.items(), *traced.select(Aspect.VALUE, targets).items()]
 
 
@@ -179,4 +183,4 @@ def prove(
     owners = _reached_owners(traced, terms, grouping)
     table = TermTable(traced, units, terms, grouping, owners, fillers)
     table = table if grouping.crossed else _with_rows_as_subjects(table)
-    return _with_nominal_owners(table, declared)
+    return with_chain(_with_nominal_owners(table, declared))

@@ -162,8 +162,11 @@ def row_sets(
     """Find the row sets of some terms and other arrays, or return None if they cannot be cut.
 
     That is so if a step works along the subjects' axes, as a scan, a sum over rows or a merging
-    reshape may, if a parameter has such an axis, or if the data are traced.
+    reshape may, if a parameter has such an axis, or if the data are traced. The laws of a
+    continuous chain are no terms, so its table is not cut either.
     """
+    if table.chain and table.chain.transitions:
+        return None
     graph, inputs, sources = table.graph, table.inputs.values(), table.source_subjects()
     ends = [*(table.terms[i].var for i in terms), *arrays, *sources]
     ops = graph.needed(ends, inputs)

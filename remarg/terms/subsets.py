@@ -18,6 +18,7 @@ from remarg.ir import host
 from remarg.ir.graph import Graph, Var
 from remarg.proof.grouping import Factor, follow
 from remarg.terms.axes import resized
+from remarg.terms.chain import Chain
 from remarg.terms.row_sets import Axis, RowSets
 from remarg.terms.table import TermTable
 
@@ -117,7 +118,8 @@ class _Subset:
                     shift = np.zeros(new.shapes[inputs[1]], new.dtypes[inputs[1]])
                     shift[..., link.component] = moved - codes
                     inputs[1] = new.elementwise("add", jnp.add, inputs[1], new.constant(shift))
-            new.append(replace(resized(op, old, new), inputs=tuple(inputs)))
+            shapes = (old.shapes[op.inputs[0]], new.shapes[op.inputs[0]], new.shapes[op.outputs[0]])
+            new.append(replace(resized(op, *shapes), inputs=tuple(inputs)))
         return new
 
     def _site(self, name: str, index: np.ndarray, units: _Selection) -> np.ndarray:
@@ -128,6 +130,13 @@ class _Subset:
         idle = len(units.kept) + np.arange(np.sum(index < 0))
         index[index < 0] = np.minimum(idle, units.size - 1)
         return index
+
+    def chain(self) -> Chain | None:
+        if (chain := self._table.chain) is None:
+            return None
+        terms, units = self._table.terms, self._units(self._table.grouping.factors[-1].subject)
+        steps = {i: self.column(terms[i].var, chain.steps[i], -1) for i in chain.steps}
+        return replace(chain, steps=steps, last=units(chain.last, filler=-1))
 
     def factors(self) -> list[Factor]:
         found: list[Factor] = []
@@ -178,6 +187,7 @@ def take(sets: RowSets, subjects: np.ndarray | None, size: Callable[[int], int])
         table,
         traced=replace(table.traced, graph=graph),
         units=units,
+        chain=subset.chain(),
         grouping=replace(table.grouping, factors=subset.factors(), subjects=every.size),
         owners=[subset.owners(i, owner, every) for i, owner in enumerate(table.owners)],
         attached={i: subset.owners(i, owner, every) for i, owner in table.attached.items()},

@@ -16,6 +16,7 @@ from remarg.frontend.traced import Traced
 from remarg.ir.graph import Graph, Var
 from remarg.proof.grouping import Grouping
 from remarg.proof.units import Role, Term, Units
+from remarg.terms.chain import Chain
 
 Fillers = dict[str, np.ndarray]  # by deterministic site, the elements that mean nothing
 
@@ -41,6 +42,8 @@ class TermTable:
         For a deterministic site, the elements that come from masked gaps and so mean nothing.
     by_row
         The site and the axis whose rows are the subjects, if the effects only fill some gaps.
+    chain, unchained
+        The effects that form a chain, if any do; or else why the states of a scan do not.
     """
 
     traced: Traced
@@ -51,6 +54,8 @@ class TermTable:
     fillers: Mapping[str, np.ndarray] = field(default_factory=dict)
     by_row: tuple[str, int] | None = None
     attached: Mapping[int, np.ndarray] = field(default_factory=dict)
+    chain: Chain | None = None
+    unchained: str | None = None
 
     @property
     def graph(self) -> Graph:
@@ -64,6 +69,12 @@ class TermTable:
         """Return the subject of each element of a term, whether or not an effect reaches it."""
         owner = self.owners[term]
         return np.maximum(owner, self.attached[term]) if term in self.attached else owner
+
+    def innermost_owners(self, term: int) -> np.ndarray:
+        """Return the unit of the last factor behind each element of a term, or -1."""
+        *outer, last = self.grouping.factors
+        owner = last.owners[term] if outer else self.owners[term]
+        return np.full(self.owners[term].shape, -1) if owner is None else owner
 
     def source_subjects(self) -> dict[Var, np.ndarray]:
         """Return the subject of each element of each variable that is integrated over."""

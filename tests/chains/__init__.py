@@ -1,0 +1,1 @@
+"""Latent chains: hidden Markov, capture-recapture and state-space models."""
