@@ -237,7 +237,8 @@ class Scenario:
         """Run the user's model with the `known` sites' values, but for those that are `shown`."""
         latents = {latent for _, latent in self.fitted.traced.choices.completions.values()}
         expose = _Expose(shown, hidden, latents.intersection(self.fitted.effects))
-        left = set(self.outcomes).difference(hidden) if shown is None else shown
+        left: Collection[str] = set(self.outcomes).difference(hidden) if shown is None else shown
+        left = () if self.past else left  # `Past` gives the outcomes their values
         with expose, handlers.substitute(substitute_fn=partial(self._value, known, left, expose)):
             call()
         return expose.sites
