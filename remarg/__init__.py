@@ -26,6 +26,7 @@ from remarg.report.integrand_plot import plot_integrand
 from remarg.report.likelihood_plots import plot_error, plot_variants
 from remarg.report.posterior import nuts, to_arviz
 from remarg.report.residual_plots import plot_residuals
+from remarg.report.state_plot import plot_states
 from remarg.report.subject_plots import plot_curves, plot_effects, plot_shrinkage
 
 jax.config.update("jax_enable_x64", True)
@@ -59,6 +60,7 @@ __all__ = [
     "plot_integrand",
     "plot_residuals",
     "plot_shrinkage",
+    "plot_states",
     "plot_variants",
     "predict",
     "profile",

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from remarg.errors import StructureError
+from remarg.frontend import states
 from remarg.frontend.sites import OUTCOMES, Aspect, Kind
 from remarg.frontend.traced import Traced
 from remarg.proof.gaps import position
@@ -94,6 +95,9 @@ def _check_observations(traced: Traced, name: str) -> None:
 
 
 def _check_prior(traced: Traced, name: str) -> None:
+    site = traced.sites[name]
+    if site.scan and site.is_discrete and traced.known(Aspect.STATES, name) is None:
+        raise states.unbounded(name)
     if traced.is_scaled(name):
         raise StructureError(
             f"The prior of effect {name!r} is under a `scale`, so it is no longer a density. Scale "

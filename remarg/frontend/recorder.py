@@ -200,9 +200,8 @@ class Recorder(Messenger):
     def _state(self, msg: Message, mask: jax.Array | None) -> jax.Array:
         """Record an effect inside a scan, and return its placeholder."""
         name, base = msg["name"], unwrap(msg["fn"])
-        states.check(name, base)
         if self.scanned is not None:
-            self.scanned[name] = (jnp.shape(msg["value"]), base.support)
+            self.scanned[name] = (jnp.shape(msg["value"]), states.support_of(name, base))
         if name not in self._stacked:  # the run that learns the shapes
             return msg["value"]
         found = states.arrays(base, self._stacked[name], self._volumes[name], mask)

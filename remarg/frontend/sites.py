@@ -63,7 +63,7 @@ class Aspect(StrEnum):
     VOLUME = auto()  # the log Jacobian of the map from its coordinates to its value
     SCALE = auto()  # the scale, or the root of the covariance, that standardises it
     MEAN = auto()  # under its prior
-    LOCATION = auto()  # of a normal state in a scan, given the steps before
+    LOCATION = auto()  # of a normal or lognormal state in a scan, given the steps before
     NEEDED_PRIOR = auto()  # of a masked state: PRIOR, but 0 once no later step counts
 
     # Of an outcome

@@ -10,7 +10,6 @@ model is simulated, so the step integrates to one.
 from collections import defaultdict
 from collections.abc import Mapping
 
-import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array, lax
@@ -26,27 +25,33 @@ from remarg.ir.graph import Graph, Shape, Var
 from remarg.ir.pytree import is_traced
 
 
-def check(name: str, base: Distribution) -> None:
-    """Refuse a state in a scan whose support is not known before the scan runs."""
-    discrete = base.support.is_discrete
-    bounds = integer_bounds(base) if discrete else jax.tree.leaves(base.support)
-    if discrete and (isinstance(base, Discrete) or any(end is None for end in bounds)):
+def unbounded(name: str) -> StructureError:
+    return StructureError(
+        f"Site {name!r} is a discrete state inside scan, so it needs a finite range of integers that "
+        "the data alone decide. Write it as a Categorical, which may have zeros among its "
+        "probabilities, and index its values by that."
+    )
+
+
+def support_of(name: str, base: Distribution) -> constraints.Constraint:
+    """Return what `stacked` needs of a state's support, which must be known before the scan runs."""
+    if base.support.is_discrete:
+        low, high = integer_bounds(base)
+        if isinstance(base, Discrete) or low is None or high is None or is_traced(low):
+            raise unbounded(name)
+        return constraints.integer_greater_than(low)
+    if is_traced(base.support):
         raise StructureError(
-            f"Site {name!r} is a state inside scan, and {type(base).__name__} does not give it a "
-            "finite range of integers. Write it as a Categorical, and index its values by that."
+            f"Site {name!r} is a state inside scan, whose bounds are not constants. Sample an "
+            "unbounded state, and transform it."
         )
-    if is_traced(bounds):
-        raise StructureError(
-            f"Site {name!r} is a state inside scan whose support changes with the step. Give it a "
-            "fixed support: a Categorical may have zeros among its probabilities."
-        )
+    return base.support
 
 
 def stacked(shape: Shape, support: constraints.Constraint, source: Source) -> tuple[Array, Array]:
     """Return a state's values at all steps, and the log Jacobian of the map from coordinates."""
     if support.is_discrete:
-        low, code = getattr(support, "lower_bound", 0), source(Aspect.CODE, shape)
-        return code + jnp.asarray(low, int), jnp.zeros(())
+        return source(Aspect.CODE, shape) + jnp.asarray(support.lower_bound, int), jnp.zeros(())
     transform = biject_to(support)
     x = source(Aspect.REAL, transform.inverse_shape(shape))
     if support in (constraints.real, constraints.real_vector):
@@ -57,6 +62,8 @@ def stacked(shape: Shape, support: constraints.Constraint, source: Source) -> tu
 def arrays(base: Distribution, value: Array, volume: Array, mask: Array | None) -> dict:
     """Return the arrays of a state in a scan, by aspect."""
     density = base.log_prob(value)
+    if base.support.is_discrete and is_traced(base.support):  # the range may be shorter at some steps than at others
+        density = jnp.where(base.support(value), density, -jnp.inf)
     found = {Aspect.PRIOR: density + volume, Aspect.DENSITY: density}
     found[Aspect.VALID] = base.support(value)
     if mask is not None:
@@ -67,7 +74,7 @@ def arrays(base: Distribution, value: Array, volume: Array, mask: Array | None) 
     if base.support.is_discrete:
         low, high = integer_bounds(base)
         found[Aspect.STATES] = jnp.max(jnp.asarray(high) - jnp.asarray(low)) + 1
-    elif type(base) in (dist.Normal, dist.MultivariateNormal):
+    elif type(base) in (dist.Normal, dist.LogNormal, dist.MultivariateNormal):
         scale = base.scale_tril if base.event_dim else base.scale
         found |= {Aspect.LOCATION: jnp.asarray(base.loc, float), Aspect.SCALE: jnp.asarray(scale)}
     return found

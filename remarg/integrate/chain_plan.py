@@ -80,11 +80,13 @@ def _require_small(table: TermTable, rule: GaussHermite | None, reason: str) -> 
         states <= log(MOST_CELLS) and sum(reals.values()) <= (MOST_DENSE if dense else _FEW)
     ):
         return
-    remedy = "Carry all that later steps read in one discrete state, or sample the other effects."
-    if not codes and sum(reals.values()) <= MOST_DENSE:
+    remedy = "Leave some effects to the sampler."
+    if table.chain and not _obstacle(table, table.chain, None):
+        remedy = "Leave `rule` out."
+    elif not reals:
+        remedy = "Carry all that later steps read in one state, or leave some effects to the sampler."
+    elif not (codes or dense) and sum(reals.values()) <= MOST_DENSE:
         remedy = "Accept the approximation of rule=remarg.Laplace(), or leave them to the sampler."
-    elif not codes:
-        remedy = "Leave them to the sampler."
     raise StructureError(f"The states {names} cannot be integrated step by step: {reason}. {remedy}")
 
 
@@ -93,12 +95,12 @@ def _obstacle(table: TermTable, chain: Chain, rule: GaussHermite | None) -> str 
     others = [name for name in table.units if name not in chain.sites]
     outer = sum(_per_unit(table, Aspect.REAL, others).values())
     if rule and outer:
-        return f"rule={rule} cannot be used for {others}, which lie outside them; leave `rule` out"
+        return f"rule={rule} cannot be used for {others}, which lie outside them"
     if not chain.transitions or _is_gaussian(table, chain, table.numbers(JOINT)):
         return None
     if rule:
         suits = rule.n == 1 and _is_linear(table, chain)
-        return None if suits else f"rule={rule} has no recursion for this chain; leave `rule` out"
+        return None if suits else f"rule={rule} has no recursion for this chain"
     if chain.width > 1:
         return f"a step has {chain.width} continuous states, and the model is not linear Gaussian"
     return None

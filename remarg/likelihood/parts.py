@@ -29,6 +29,11 @@ from remarg.terms.subjects import Subjects
 MOST_FORMS = 32
 
 
+def _lengthened(array: np.ndarray, axis: int, length: int) -> np.ndarray:
+    widths = [(0, length - n if a == axis else 0) for a, n in enumerate(array.shape)]
+    return np.pad(array.astype(float), widths, constant_values=np.nan)
+
+
 @dataclass(frozen=True)
 class Parts(Sequence[BoundModel]):
     """This process's parts.
@@ -157,10 +162,15 @@ class Parts(Sequence[BoundModel]):
         return int(differing[0]) if len(differing) else 0 if dims else None
 
     def concatenate(self, name: str, arrays: Sequence[np.ndarray], leading: int = 0) -> np.ndarray:
-        """Join the parts' values of a site, which may have further axes in front."""
+        """Join the parts' values of a site, which may have further axes in front.
+
+        Series that lie side by side are padded with NaN to the length of the longest.
+        """
         if len(arrays) == 1:
             return arrays[0]
         axis = self.axis(name)
+        if axis and len(lengths := {array.shape[leading] for array in arrays}) > 1:
+            arrays = [_lengthened(array, leading, max(lengths)) for array in arrays]
         return np.stack(arrays, leading) if axis is None else np.concatenate(arrays, leading + axis)
 
     def joined(self, name: str, arrays: Sequence[np.ndarray], leading: int = 0) -> np.ndarray:
@@ -181,8 +191,8 @@ class Parts(Sequence[BoundModel]):
                 if axis is not None:
                     ends = np.cumsum([part.sites[name].shape[axis] for part in self])
                     shares = np.split(whole, ends[:-1], axis)
-                for piece, value in zip(pieces, shares, strict=True):
-                    piece[name] = value
+                for part, piece, value in zip(self, pieces, shares, strict=True):
+                    piece[name] = value[: part.sites[name].shape[0]] if axis else value
         return pieces
 
     def describe(self) -> list[str]:

@@ -21,7 +21,7 @@ class Transition(NamedTuple):
     Attributes
     ----------
     value
-        The variable of the site's value.
+        The variable that has this law: the site's value or, of a lognormal site, its log.
     state
         That value or, if the site is the innovation of a recursion, the result of the recursion.
     recursion

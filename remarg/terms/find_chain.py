@@ -52,7 +52,8 @@ class _Search:
             return False
         if self._discrete:
             return site.is_discrete and self._traced.known(Aspect.STATES, name) is not None
-        return site.family in _NORMAL and (Aspect.SCALE, name) in self._traced.vars
+        arrays = self._traced.vars
+        return (Aspect.LOCATION, name) in arrays or (site.family in _NORMAL and (Aspect.SCALE, name) in arrays)
 
     def _recursion(self, name: str, value: Var, location: Var) -> tuple[Var, Var | None]:
         """Return the carry of which a site is the innovation and its formula, or else the value."""
@@ -66,8 +67,9 @@ class _Search:
 
     def _transition(self, name: str) -> Transition:
         if name not in self._transitions:
-            arrays, value = self._traced.vars, self._traced.vars[Aspect.VALUE, name]
-            location = arrays.get((Aspect.LOCATION, name)) or arrays[Aspect.MEAN, name]
+            arrays, is_scanned = self._traced.vars, self._traced.sites[name].scan
+            aspects = (Aspect.REAL, Aspect.LOCATION) if is_scanned else (Aspect.VALUE, Aspect.MEAN)
+            value, location = (arrays[aspect, name] for aspect in aspects)
             state = self._recursion(name, value, location)
             self._transitions[name] = Transition(location, arrays[Aspect.SCALE, name], value, *state)
         return self._transitions[name]
