@@ -5,7 +5,7 @@ import argparse
 import pandas as pd
 from tqdm import tqdm
 
-from benchmarks import fits, fresh, sampling, subjects, width
+from benchmarks import chains, fits, fresh, sampling, subjects, width
 
 TABLES = {
     "large": fits.large,
@@ -17,6 +17,8 @@ TABLES = {
     "harder": sampling.harder,
     "width": width.table,
     "enumeration": width.enumeration,
+    "chains": chains.gradients,
+    "chain-fits": chains.fits,
 }
 
 if __name__ == "__main__":

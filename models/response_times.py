@@ -30,7 +30,9 @@ def model(present: np.ndarray, log_rt: np.ndarray | None = None) -> None:
     moves = numpyro.sample("moves", dist.Dirichlet(np.ones((2, 2))).to_event(1))
     # An ordered mean makes state 0 the fast one in every fit and every draw.
     order = dist.transforms.OrderedTransform()
-    mean = numpyro.sample("mean", dist.TransformedDistribution(dist.Normal(np.array([5, 0]), 1), order))
+    mean = numpyro.sample(
+        "mean", dist.TransformedDistribution(dist.Normal(np.array([5, 0]), 1), order)
+    )
     sd = numpyro.sample("sd", dist.LogNormal(-1, 1).expand([2]).to_event(1))
 
     def trial(chances: jax.Array, now: tuple[jax.Array, Any]) -> tuple[jax.Array, None]:

@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections import Counter
 
+import generated_chains
 import generated_density
 import generated_fits
 import generated_forms
@@ -17,6 +18,7 @@ CHECKS = {
     "results": generated_results,
     "forms": generated_forms,
     "fits": generated_fits,
+    "chains": generated_chains,
 }
 
 

@@ -16,6 +16,7 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 from remarg_models import ulcer
+from remarg_models._files import read_table
 
 import remarg
 
@@ -25,7 +26,8 @@ REFERENCE = json.loads((DATA / "reference.json").read_text())
 
 def read(name, *groups):
     """Read a table as arrays, with the ids in ``groups`` numbered from 0 in sorted order."""
-    table = pd.read_csv(DATA / f"{name}.csv")
+    path = DATA / f"{name}.csv"
+    table = pd.read_csv(path) if path.exists() else read_table(name)
     return {
         column: np.unique(values, return_inverse=True)[1] if column in groups else values.to_numpy()
         for column, values in table.items()

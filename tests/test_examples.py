@@ -174,3 +174,11 @@ def test_trial(run):
         assert_allclose(read("true parameters", arm), share, atol=0.01)
         *_, lower, upper = read(f"\n{arm}")
         assert lower < share < upper
+
+
+def test_likeliest_path(run):
+    read = run("8_likeliest_path", figures=1)
+    for shift in (1, 2, 4):
+        marginal, se, decoded, its_se, _ = read(f"\nshift {shift}")
+        assert abs(marginal - 0.8) < 3 * se
+        assert (decoded - 0.8 > 4 * its_se) == (shift < 4)

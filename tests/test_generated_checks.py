@@ -1,5 +1,6 @@
 """A few models of each generated check. `long_run.py` runs hundreds."""
 
+import generated_chains
 import generated_density
 import generated_fits
 import generated_forms
@@ -30,3 +31,7 @@ def test_two_forms_of_one_analysis_agree(seed):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_fit_is_at_the_highest_maximum(seed):
     assert_agreement(generated_fits, seed)
+
+
+def test_a_chain_is_the_sum_over_its_paths():
+    assert_agreement(generated_chains, 0)

@@ -49,7 +49,7 @@ def _indexable(source: Mapping | Callable) -> Mapping | Callable:
 def _matched(scan: Callable, body: Callable, first: Any, *args: Any, **kwargs: Any) -> Any:
     def checked(carry: Any, x: Any) -> tuple[Any, Any]:
         after, y = body(carry, x)
-        if jax.tree.structure(after) != jax.tree.structure(carry):
+        if len({jax.tree.structure(after), jax.tree.structure(carry)}) > 1:
             return after, y  # JAX explains this mistake
         types = jax.tree.map(_common, carry, after)
         if not jax.tree.all(jax.tree.map(_has_type, carry, types)):

@@ -223,7 +223,7 @@ class Recorder(Messenger):
                 self.arrays[Aspect.NEEDED_PRIOR, name] = prior
             elif not self._completes(name):
                 prior = jnp.where(jnp.any(mask), prior, found.arrays.get(Aspect.VOLUME, 0.0))
-            density = jnp.where(mask, density, 0.0)
+            self.arrays[Aspect.UNMASKED, name], density = density, jnp.where(mask, density, 0.0)
         with suppress(NotImplementedError):
             self.arrays[Aspect.MEAN, name] = jnp.broadcast_to(jnp.asarray(base.mean, float), shape)
         self.arrays.update({(aspect, name): array for aspect, array in found.arrays.items()})

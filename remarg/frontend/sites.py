@@ -64,6 +64,7 @@ class Aspect(StrEnum):
     SCALE = auto()  # the scale, or the root of the covariance, that standardises it
     MEAN = auto()  # under its prior
     LOCATION = auto()  # of a normal or lognormal state in a scan, given the steps before
+    UNMASKED = auto()  # of a masked effect: DENSITY without the mask
     NEEDED_PRIOR = auto()  # of a masked state: PRIOR, but 0 once no later step counts
 
     # Of an outcome

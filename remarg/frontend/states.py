@@ -27,14 +27,14 @@ from remarg.ir.pytree import is_traced
 
 def unbounded(name: str) -> StructureError:
     return StructureError(
-        f"Site {name!r} is a discrete state inside scan, so it needs a finite range of integers that "
-        "the data alone decide. Write it as a Categorical, which may have zeros among its "
+        f"Site {name!r} is a discrete state inside scan, so it needs a finite range of integers "
+        "that the data alone decide. Write it as a Categorical, which may have zeros among its "
         "probabilities, and index its values by that."
     )
 
 
 def support_of(name: str, base: Distribution) -> constraints.Constraint:
-    """Return what `stacked` needs of a state's support, which must be known before the scan runs."""
+    """Return what `stacked` needs of a state's support, which must be known before the scan."""
     if base.support.is_discrete:
         low, high = integer_bounds(base)
         if isinstance(base, Discrete) or low is None or high is None or is_traced(low):
@@ -62,7 +62,9 @@ def stacked(shape: Shape, support: constraints.Constraint, source: Source) -> tu
 def arrays(base: Distribution, value: Array, volume: Array, mask: Array | None) -> dict:
     """Return the arrays of a state in a scan, by aspect."""
     density = base.log_prob(value)
-    if base.support.is_discrete and is_traced(base.support):  # the range may be shorter at some steps than at others
+    if base.support.is_discrete and is_traced(
+        base.support
+    ):  # the range may be shorter at some steps than at others
         density = jnp.where(base.support(value), density, -jnp.inf)
     found = {Aspect.PRIOR: density + volume, Aspect.DENSITY: density}
     found[Aspect.VALID] = base.support(value)
@@ -93,12 +95,12 @@ def masked_in_loops(
     sites: Mapping[str, Site], graph: Graph, variables: Mapping[Key, Var]
 ) -> frozenset[str]:
     """Return the masked effects of the loops in which one effect's law depends on another's."""
-    found = set()
+    found = set[str]()
     for names in loops(sites):
-        masked = [name for name in names if (Aspect.MASK, name) in variables]
-        for name, following in zip(names, names[1:], strict=False) if masked else ():
+        laws = {n: variables[key] for n in names if (key := (Aspect.UNMASKED, n)) in variables}
+        for name in names if laws else ():
             reached = graph.reached([variables[Aspect.VALUE, name]])
-            if variables[Aspect.DENSITY, following] in reached:
-                found.update(masked)
+            if any(law in reached for other, law in laws.items() if other != name):
+                found.update(laws)
                 break
     return frozenset(found)

@@ -84,10 +84,14 @@ def _require_small(table: TermTable, rule: GaussHermite | None, reason: str) -> 
     if table.chain and not _obstacle(table, table.chain, None):
         remedy = "Leave `rule` out."
     elif not reals:
-        remedy = "Carry all that later steps read in one state, or leave some effects to the sampler."
+        remedy = (
+            "Carry all that later steps read in one state, or leave some effects to the sampler."
+        )
     elif not (codes or dense) and sum(reals.values()) <= MOST_DENSE:
         remedy = "Accept the approximation of rule=remarg.Laplace(), or leave them to the sampler."
-    raise StructureError(f"The states {names} cannot be integrated step by step: {reason}. {remedy}")
+    raise StructureError(
+        f"The states {names} cannot be integrated step by step: {reason}. {remedy}"
+    )
 
 
 def _obstacle(table: TermTable, chain: Chain, rule: GaussHermite | None) -> str | None:

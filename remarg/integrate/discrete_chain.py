@@ -76,7 +76,7 @@ class PatternTerms:
     def __call__(self, points: Points) -> Array:
         outer = {slot.key: slot.read(points) for slot in self.placed.slots}
 
-        def at(codes: Mapping[Key, Array]) -> Array:
+        def at(codes: Mapping[Key, AnyArray]) -> Array:
             return self.sums(self.placed.function({**outer, **codes}))
 
         return jax.vmap(at, out_axes=1, axis_size=self.patterns)(self.codes)
@@ -179,8 +179,8 @@ class DiscreteChain(ChainIntegrator):
         return rng.random((count, self.length + 1, self.size))
 
     def _path(self, reduce: Reduce, task: Task, noise: Array | None) -> tuple[Array, Array]:
-        value, *filtered = self._filtered(task, reduce)
-        return value, self.numbering.codes(forward_backward.path(*filtered, noise))  # type: ignore
+        value, last, alphas, joint = self._filtered(task, reduce)
+        return value, self.numbering.codes(forward_backward.path(last, alphas, joint, noise))
 
     def draw(self, task: Task, noise: Array) -> tuple[Array, Array]:
         return self._path(log_total, task, noise)

@@ -9,6 +9,7 @@ that: given the states after it, the oldest has the law alpha[t - 1] * exp(joint
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -132,8 +133,9 @@ def log_sum(single: Array, joint: Array, live: Array) -> Array:
 
 def _pull_back(remembered: Any, weight: Array) -> tuple[Array, Array, None]:
     unsafe, *arrays = remembered
-    in_logs, scaled = (lambda how=how: smoothed(*arrays, how, weight) for how in (True, False))  # type: ignore
-    return *lax.cond(unsafe, in_logs, scaled), None
+    in_logs, scaled = (partial(smoothed, in_logs=how, weight=weight) for how in (True, False))
+    of_single, of_joint = lax.cond(unsafe, in_logs, scaled, *arrays)
+    return of_single, of_joint, None
 
 
 log_sum.defvjp(_filter, _pull_back)

@@ -13,7 +13,6 @@ For other data the same pass is a Newton step, which `find_mode` repeats (Durbin
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -85,7 +84,9 @@ class Posterior(NamedTuple):
         none = jnp.zeros_like(model.curvature[0]), jnp.zeros_like(model.slope[0])
         information, pull, spread, shrink = lax.scan(backwards, none, model, reverse=True)[1]
         move, normals = lax.scan(forwards, none[1], (model, information, pull))[1]
-        sign, logs = (1, jnp.log(spread[..., 0, 0])) if len(eye) == 1 else jnp.linalg.slogdet(spread)
+        sign, logs = (
+            (1, jnp.log(spread[..., 0, 0])) if len(eye) == 1 else jnp.linalg.slogdet(spread)
+        )
         logs = jnp.sum(jnp.where(sign > 0, logs, jnp.nan), axis=0)
         covariance = _product(shrink.mT, model.root, model.root.mT)
         return cls(move, normals, logs, _product(shrink.mT, model.transition), covariance)

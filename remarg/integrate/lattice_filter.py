@@ -78,12 +78,14 @@ class Lattice:
             earlier = state[1] * jnp.exp(state[0] - finite(top))
             return top, earlier + jnp.sum(jnp.exp(new - finite(top)), axis=0)
 
-        top, mass = lax.fori_loop(0, self.blocks, add, (jnp.full(shape, -jnp.inf), jnp.zeros(shape)))
+        top, mass = lax.fori_loop(
+            0, self.blocks, add, (jnp.full(shape, -jnp.inf), jnp.zeros(shape))
+        )
         return top + jnp.log(mass)
 
 
 def terms(space: StateSpace, lattice: Lattice, nodes: Array) -> tuple[Array, Array]:
-    """Return the data's log density and m at the nodes of a block, which has a node at all steps."""
+    """Return the data's log density and m at the nodes of a block of every step."""
 
     def at(x: Array) -> tuple[Array, Array]:
         mean = space.moved(x[..., None], jnp.zeros(space.shape))[..., 0]
@@ -124,7 +126,9 @@ def forward(space: StateSpace, lattice: Lattice) -> Filtered:
             def logs(i: Array) -> Array:
                 z = (own.of_block(j) - mean[i][:, None]) / own.sd
                 # A NaN at a node of no weight, as from an overflow far out, is no part of the sum.
-                return jnp.where(before[i][:, None] == -jnp.inf, -jnp.inf, before[i][:, None] - z * z / 2)
+                return jnp.where(
+                    before[i][:, None] == -jnp.inf, -jnp.inf, before[i][:, None] - z * z / 2
+                )
 
             return lattice.log_sum(logs, (lattice.block, size))
 
@@ -136,7 +140,9 @@ def forward(space: StateSpace, lattice: Lattice) -> Filtered:
     first = jnp.full(data.shape[1:], -jnp.log(lattice.count))  # m of step 0 reads no node
     last, (masses, before, predicted) = lax.scan(step, first, (jnp.arange(length), data, means))
     masses += jnp.log(lattice.spacing / lattice.sd) - _LOG_ROOT_TWO_PI
-    return Filtered(jnp.sum(jnp.where(space.live, masses, 0), axis=0), means, before, predicted, last)
+    return Filtered(
+        jnp.sum(jnp.where(space.live, masses, 0), axis=0), means, before, predicted, last
+    )
 
 
 def pair_weight(before: Array, z: Array, predicted: Array, weight: Array) -> Array:

@@ -32,7 +32,7 @@ _REACH = 6.5
 _GROWTH = 1.2  # of the reach and of the fineness at each level; it cuts the error at least tenfold
 _CHEAP_LEVELS = (0, 1, 2, 4)  # offered without verification
 # The most nodes of a lattice: what fits in this many cells for all steps and units, within limits.
-_MOST_CELLS, _LEAST_BUDGET, _MOST_BUDGET = 2**24, 128, 1024
+_MOST_CELLS, _LEAST_BUDGET, _MOST_BUDGET = 2**24, 256, 1024
 # A block has so many nodes that a pair of blocks is more work than a round of the loop over them.
 _BLOCKS = ((16, 32), (64, 16), (np.inf, 8))  # by the number of units, below which it is used
 
@@ -138,7 +138,9 @@ class ScalarChain(ChainIntegrator):
             change = jnp.abs(filtered.value - before.filtered.value)
             error = jnp.where(settings.verify, jnp.where(change >= 0, change, jnp.inf), 0)
             # With no room to be finer than the last, agreement would show nothing.
-            error = jnp.where(fits & (blocks >= before.lattice.blocks * _GROWTH**1.5), error, jnp.inf)
+            error = jnp.where(
+                fits & (blocks >= before.lattice.blocks * _GROWTH**1.5), error, jnp.inf
+            )
             return _Summed(level, lattice, filtered, error)
 
         def unfinished(state: _Summed) -> Array:

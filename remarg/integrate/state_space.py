@@ -2,7 +2,7 @@
 
 The state of step t is x[t] = m(x[t - 1]) + L e[t], with e[t] standard normal, and each other term
 reads one step. `StateSpace` evaluates both parts of a model for the states of all steps at once,
-whether the model samples the states or their innovations. States have the shape (step, unit, entry).
+whether the model samples the states or their innovations. Their axes are step, unit and entry.
 """
 
 from dataclasses import replace
@@ -17,7 +17,7 @@ from jax import Array
 from remarg.integrate.integrand import Placed, Points, Slot
 from remarg.integrate.steps import StepSums
 from remarg.ir.pytree import record, static
-from remarg.ir.types import Values
+from remarg.ir.types import AnyArray, Values
 
 
 class Coordinate(Enum):
@@ -42,7 +42,7 @@ def times(matrix: Array, vector: Array) -> Array:
     return jnp.sum(matrix * vector[..., None, :], axis=-1)
 
 
-def solve(matrix: Array, right: Array) -> Array:
+def solve(matrix: AnyArray, right: Array) -> Array:
     return right / matrix if matrix.shape[-1] == 1 else jnp.linalg.solve(matrix, right)
 
 
@@ -128,13 +128,20 @@ class StateSpace:
         laws = self._run(states, [(part, n) for n in e for part in (Part.LOCATION, Part.SCALE)], {})
         for name, is_vector in zip(e, self.vectors, strict=True):
             scale = laws[Part.SCALE, name]
-            noise = times(scale, e[name]) if is_vector else jnp.where(scale < 0, jnp.nan, scale) * e[name]
+            noise = (
+                times(scale, e[name])
+                if is_vector
+                else jnp.where(scale < 0, jnp.nan, scale) * e[name]
+            )
             found[name] = laws[Part.LOCATION, name] + noise
         return found
 
     def moved(self, states: Array, normals: Array) -> Array:
         """Return m(x[t - 1]) + L e[t] for every step."""
-        values, kinds = self._values(states, normals), zip(self.slots, self.coordinates, strict=True)
+        values, kinds = (
+            self._values(states, normals),
+            zip(self.slots, self.coordinates, strict=True),
+        )
         names = [slot.key[1] for slot, kind in kinds if kind is Coordinate.INNOVATION]
         wanted = [(Part.RECURSION, name) for name in names]
         found = self._run(states, wanted, {name: values[name] for name in names})
@@ -157,7 +164,9 @@ class StateSpace:
         is_even = (np.arange(self.shape[0]) % 2 == 0)[:, None, None]
         earlier, own = [], []
         for way in np.eye(self.shape[2]):
-            even, odd = (along(jnp.broadcast_to(way * at, self.shape)) for at in (is_even, ~is_even))
+            even, odd = (
+                along(jnp.broadcast_to(way * at, self.shape)) for at in (is_even, ~is_even)
+            )
             earlier.append(jnp.where(is_even, odd, even))
             own.append(jnp.where(is_even, even, odd))
         return jnp.stack(earlier, axis=-1), jnp.stack(own, axis=-1)
@@ -165,8 +174,10 @@ class StateSpace:
     def lawless(self, states: Array) -> Array:
         """Tell which steps are padding whose law is of no use. They get a standard normal one."""
         mean, root = self.root(states)
-        usable = jnp.isfinite(root + mean[..., None]).all(axis=(2, 3)) & (root != 0).any(axis=(2, 3))
-        return ~self.live & ~(usable & self.forgetful)
+        usable = jnp.isfinite(root + mean[..., None]).all(axis=(2, 3)) & (root != 0).any(
+            axis=(2, 3)
+        )
+        return ~(usable & self.forgetful | self.live)
 
     def linearised(self, states: Array) -> Linearised:
         def slope(x: Array) -> tuple[Array, Array]:

@@ -80,7 +80,8 @@ class _Term:
         """Return the sums by step and unit. The second axis has length 1 if it had in `values`."""
         if self.grid is None:
             values = jnp.broadcast_to(values, self.shape).ravel()
-            return jax.ops.segment_sum(values, self.cells, length * size).reshape(length, size)
+            sums = jax.ops.segment_sum(values, jnp.asarray(self.cells), length * size)
+            return sums.reshape(length, size)
         values = values if self.counted is None else jnp.where(self.counted, values, 0)
         _, steps, units = self.grid
         shape = [values.shape[a] if a == units else n for a, n in enumerate(self.shape)]
@@ -162,7 +163,7 @@ class ChainIntegrator(Integrator):
 
 
 def weighed(totals: Any, values: Any, owners: Any, weights: Array, other: Array | float) -> Any:
-    """Add quantities to their totals, each element by the weight of its cell or else the `other`."""
+    """Add quantities to their totals, each element by its cell's weight or else the `other`."""
     weights = jnp.append(weights.ravel(), other)
 
     def add(total: Array, value: Array, owner: Array) -> Array:

@@ -80,7 +80,10 @@ class _Stacking:
         constants, self._first, xs = jaxprs.scan_inputs(params, list(inputs))
         self._fixed = dict(zip(fixed, constants, strict=True))
         self._stacked = dict(zip(along, xs, strict=True))
-        self._after, self._ys = jaxpr.outvars[: len(self._before)], jaxpr.outvars[len(self._before) :]
+        self._after, self._ys = (
+            jaxpr.outvars[: len(self._before)],
+            jaxpr.outvars[len(self._before) :],
+        )
 
     def _inline(self, function: Callable, inputs: Sequence[Var]) -> list[Var]:
         types = [jax.ShapeDtypeStruct(*self._graph.type_of(var)) for var in inputs]

@@ -35,7 +35,7 @@ def _guarded(op: Op) -> Callable[..., Array]:
 
 
 def guard(graph: Graph) -> None:
-    """Guard the steps of a graph whose slope can be infinite. They lose their forward derivative."""
+    """Guard the steps whose slope can be infinite. They then have only a reverse derivative."""
     for i, op in enumerate(graph.ops):
         # A product with data has a finite slope, and so has a quotient by them.
         by_data = op.name in ("mul", "div") and op.inputs[-1] in graph.values

@@ -179,7 +179,9 @@ class BoundModel:
     def owners(self, name: str) -> np.ndarray:
         """Return the subject of each element of an effect."""
         table = self.table
-        return next(table.owners[i] for i in table.numbers([Role.VALUE]) if table.terms[i].site == name)
+        return next(
+            table.owners[i] for i in table.numbers([Role.VALUE]) if table.terms[i].site == name
+        )
 
     def _reached_from(self, names: Collection[str]) -> set[str]:
         reached = self.traced.graph.reached(self.traced.select(Aspect.VALUE, names).values())

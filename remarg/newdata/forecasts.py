@@ -22,7 +22,9 @@ def is_longer(past: Traced, shapes: Mapping[str, tuple[int, ...]]) -> bool:
     """Tell whether the effects have these shapes because a scan has more steps, and only so."""
     sites = [past.sites[name] for name in shapes if past.sites[name].shape != shapes[name]]
     return bool(sites) and all(
-        site.scan and shapes[site.name][0] > site.shape[0] and shapes[site.name][1:] == site.shape[1:]
+        site.scan
+        and shapes[site.name][0] > site.shape[0]
+        and shapes[site.name][1:] == site.shape[1:]
         for site in sites
     )
 
@@ -46,7 +48,10 @@ class Past(Messenger):
         mask = past.known(Aspect.MASK, site.name)
         mask = padded(np.broadcast_to(True if mask is None else mask, site.shape[: site.free]))
         msg.update(fn=unwrap(msg["fn"]).expand(mask.shape).mask(mask), is_observed=True)
-        if site.kind == Kind.OBSERVED and (value := past.known(Aspect.VALUE, site.name)) is not None:
+        if (
+            site.kind == Kind.OBSERVED
+            and (value := past.known(Aspect.VALUE, site.name)) is not None
+        ):
             msg["value"] = padded(np.broadcast_to(value, site.shape))
 
 

@@ -1,6 +1,6 @@
 """The picture of one subject's latent states over time.
 
-`plot_states` takes a fit, or a likelihood with values of its parameters, and returns matplotlib axes.
+`plot_states` takes a fit, or a likelihood with its parameters, and returns matplotlib axes.
 """
 
 from __future__ import annotations  # so that `inspect.signature` evaluates no lazy import
@@ -133,7 +133,11 @@ def plot_states(
         least = over_time("mean")[0] - probs[0] @ np.arange(probs.shape[1])
         _discrete(ax, probs, mode, round(np.nan_to_num(least)))
     else:
-        ax, mean, reach = drawing.axes(ax, dim, name, title), over_time("mean"), _SDS * over_time("sd")
+        ax, mean, reach = (
+            drawing.axes(ax, dim, name, title),
+            over_time("mean"),
+            _SDS * over_time("sd"),
+        )
         steps, band = np.arange(len(mean)), f"± {_SDS} sd"
         ax.fill_between(steps, mean - reach, mean + reach, color=BLUE, alpha=0.25, lw=0, label=band)
         ax.plot(mean, color=BLUE, label=f"mean given {drawing.outcome_names(part)}")

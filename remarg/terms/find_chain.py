@@ -53,7 +53,9 @@ class _Search:
         if self._discrete:
             return site.is_discrete and self._traced.known(Aspect.STATES, name) is not None
         arrays = self._traced.vars
-        return (Aspect.LOCATION, name) in arrays or (site.family in _NORMAL and (Aspect.SCALE, name) in arrays)
+        return (Aspect.LOCATION, name) in arrays or (
+            site.family in _NORMAL and (Aspect.SCALE, name) in arrays
+        )
 
     def _recursion(self, name: str, value: Var, location: Var) -> tuple[Var, Var | None]:
         """Return the carry of which a site is the innovation and its formula, or else the value."""
@@ -71,7 +73,9 @@ class _Search:
             aspects = (Aspect.REAL, Aspect.LOCATION) if is_scanned else (Aspect.VALUE, Aspect.MEAN)
             value, location = (arrays[aspect, name] for aspect in aspects)
             state = self._recursion(name, value, location)
-            self._transitions[name] = Transition(location, arrays[Aspect.SCALE, name], value, *state)
+            self._transitions[name] = Transition(
+                location, arrays[Aspect.SCALE, name], value, *state
+            )
         return self._transitions[name]
 
     def _state(self, name: str) -> Var:
@@ -81,7 +85,9 @@ class _Search:
     def _width(self, name: str, steps: int = 1) -> float:
         """Return a site's number of coordinates at one step, or the log of its number of states."""
         count = self._graph.size(self._state(name)) // self._factor.size // steps
-        return count * log(self._traced.known(Aspect.STATES, name) or 1) if self._discrete else count
+        return (
+            count * log(self._traced.known(Aspect.STATES, name) or 1) if self._discrete else count
+        )
 
     def _widest(self, sites: Steps) -> float:
         widths: Counter[int] = Counter()
@@ -123,16 +129,16 @@ class _Search:
             latest = max(walk.last(t.var)[walk.reads(t.var, state)].max(initial=-1) for t in joint)
             if self._discrete and latest < order:
                 first[name] = max(int(latest), 0) - order
-            elif not self._discrete and latest < 0 and self._width(name) <= room:
-                if self._starts(sites, walk, state):
-                    first[name], room = -1, room - self._width(name)
+            fits = not self._discrete and latest < 0 and self._width(name) <= room
+            if fits and self._starts(sites, walk, state):
+                first[name], room = -1, room - self._width(name)
         shift = -min(first.values(), default=0)
         sites = {name: range(step, step + 1) for name, step in first.items()} | sites
         return {name: range(s.start + shift, s.stop + shift) for name, s in sites.items()}
 
     def _starts(self, sites: Steps, walk: StepWalk, state: Var) -> bool:
         """Tell whether the law of the first step reads a variable, and that of no later one."""
-        read = set()
+        read = set[int]()
         for name, steps in sites.items():
             for var in self._transition(name).arrays:
                 readers = walk.reads(var, state)
@@ -213,7 +219,7 @@ class _Search:
 def _numberings(runs: Sequence[Steps]) -> Iterator[Steps]:
     """Yield the steps of some scans or loops that run side by side, and then one after another."""
     yield {name: steps for run in runs for name, steps in run.items()}
-    start, joined = 0, {}
+    start, joined = 0, dict[str, range]()
     for run in runs if len(runs) > 1 else ():
         joined |= {name: range(start + s.start, start + s.stop) for name, s in run.items()}
         start = max(steps.stop for steps in joined.values())

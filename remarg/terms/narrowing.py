@@ -29,7 +29,7 @@ def uniform(array: np.ndarray, first: int = 0) -> np.ndarray:
 
 
 def _shapes(old: Graph, new: Graph, op: Op) -> tuple[list[list[int]], set[int]]:
-    """Return the shapes that a step needs of its inputs, and the axes of its results that shrink."""
+    """Return the shapes that a step needs of its inputs, and its results' axes that shrink."""
     result, passing = old.shapes[op.outputs[0]], []
     for k, (var, targets) in enumerate(zip(op.inputs, passage(old, op), strict=True)):
         for axis, target in enumerate(targets):
@@ -72,7 +72,7 @@ def narrowed(
         needed, short = _shapes(old, new, op)
         for var in op.outputs:
             new.shapes[var] = tuple(1 if a in short else n for a, n in enumerate(old.shapes[var]))
-        inputs = tuple(map(widened, op.inputs, needed))
+        inputs = tuple(map(widened, op.inputs, needed, strict=True))
         shapes = (old.shapes[op.inputs[0]], new.shapes[inputs[0]]) if inputs else ((), ())
         new.append(replace(resized(op, *shapes, new.shapes[op.outputs[0]]), inputs=inputs))
     return new

@@ -13,7 +13,9 @@ from scipy.special import logsumexp, softmax
 def _by_subject(site):
     """Return a site's log density by subject, with no mask on a latent site."""
     fn = site["fn"]
-    while not site["is_observed"] and isinstance(fn, dist.ExpandedDistribution | dist.MaskedDistribution):
+    while not site["is_observed"] and isinstance(
+        fn, dist.ExpandedDistribution | dist.MaskedDistribution
+    ):
         fn = fn.base_dist
     density = fn.log_prob(site["value"])
     dims = [plate.dim for plate in site["cond_indep_stack"] if plate.name == "subject"]
@@ -29,12 +31,16 @@ class Paths:
     """
 
     def __init__(self, model, sites, subjects):
-        sizes = [states for states, shape in sites.values() for _ in range(np.prod(shape, dtype=int))]
+        sizes = [
+            states for states, shape in sites.values() for _ in range(np.prod(shape, dtype=int))
+        ]
         codes = np.array(list(itertools.product(*map(range, sizes))), np.int32)
         self.values, start = {}, 0
         for name, (_, shape) in sites.items():
             size = np.prod(shape, dtype=int)
-            whole = [subjects if n == 1 and axis == len(shape) - 1 else n for axis, n in enumerate(shape)]
+            whole = [
+                subjects if n == 1 and axis == len(shape) - 1 else n for axis, n in enumerate(shape)
+            ]
             self.values[name] = np.broadcast_to(
                 codes[:, start : start + size].reshape(-1, *shape), (len(codes), *whole)
             ).astype(int)

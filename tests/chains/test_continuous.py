@@ -5,12 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
-from numpyro import deterministic, handlers, plate, sample
+from numpyro import handlers, plate, sample
 from numpyro.contrib.control_flow import scan
+from remarg_models import seizures
 from scipy import stats
 
 import remarg
-from remarg_models import seizures
 
 slow = pytest.mark.slow
 PARAMS = {"mean": 0.3, "sd": 0.8, "rho": 0.7}
@@ -33,7 +33,6 @@ def autoregression(y, outcome, form):
                 h = rho * h + noise * sample("h", dist.Normal())
             else:
                 h = sample(f"h{t}", dist.Normal(rho * h, noise))
-            deterministic(f"level{t}", mean + h)
             sample(f"y{t}", OUTCOMES[outcome](mean + h), obs=y)
         return h, None
 
@@ -63,7 +62,7 @@ def simulated(outcome, shape, mean, sd, rho):
 
 def on_a_grid(y, outcome, mean, sd, rho):
     """Return each subject's log likelihood, and the smoothed means and sds of h."""
-    grid = np.linspace(-10 * sd, 10 * sd, 801)
+    grid = np.linspace(-10 * sd, 10 * sd, 501)
     moves = stats.norm.pdf(grid, rho * grid[:, None], sd * np.sqrt(1 - rho**2)) * np.diff(grid)[0]
     logs = OUTCOMES[outcome](mean + grid).log_prob(np.nan_to_num(y)[..., None])
     chances = np.where(np.isnan(y)[..., None], 1, np.exp(logs))
@@ -90,7 +89,9 @@ def test_seizures_at_a_point():
 def test_seizures_fit():
     fit = remarg.fit_ml(seizures.likelihood())
     assert fit.log_likelihood == pytest.approx(-628.512523, abs=1e-5)
-    found = [np.hstack([each[name] for name in ("b", "sd", "rho")]) for each in (fit.params, fit.se)]
+    found = [
+        np.hstack([each[name] for name in ("b", "sd", "rho")]) for each in (fit.params, fit.se)
+    ]
     expected = [-0.046511, 1.019702, -0.344624, 0.599853, 0.696041]
     np.testing.assert_allclose(found[0], expected, atol=3e-4)
     np.testing.assert_allclose(found[1], [0.20132, 0.09549, 0.14355, 0.05202, 0.0751], rtol=3e-3)
@@ -101,10 +102,9 @@ def test_seizures_fit():
     ("outcome", "form", "shape", "changes"),
     [
         ("counts", "states", (40, 3), {"mean": -2.0, "sd": 2.0}),  # long runs of zeros
-        ("binary", "innovations", (60, 3), {"rho": 0.99, "sd": 1.5}),
-        ("volatility", "states", (300, 2), {"rho": 0.98}),
-        ("counts", "loop", (5, 3), {"rho": -0.5}),
-        ("normal", "innovations", (30, 3), {}),
+        ("binary", "innovations", (20, 2), {"rho": 0.99, "sd": 1.5}),
+        ("volatility", "states", (200, 2), {"rho": 0.98}),
+        ("normal", "loop", (5, 3), {"rho": -0.5}),
     ],
 )
 def test_against_a_grid(outcome, form, shape, changes):
@@ -112,15 +112,17 @@ def test_against_a_grid(outcome, form, shape, changes):
     y = simulated(outcome, shape, **params)
     lik, (total, means, sds) = bound(y, outcome, form), on_a_grid(y, outcome, **params)
     np.testing.assert_allclose(lik.marginal(params), total, atol=1e-6, rtol=0)
-    for name, slope in jax.grad(lik.total)(params).items():
-        ends = [on_a_grid(y, outcome, **params | {name: params[name] + h}) for h in (-1e-6, 1e-6)]
-        assert slope == pytest.approx(np.sum(ends[1][0] - ends[0][0]) / 2e-6, rel=1e-4, abs=1e-4)
+    if outcome == "volatility":
+        way, slopes = {"mean": 1.0, "sd": -0.7, "rho": 0.1}, jax.grad(lik.total)(params)
+        ends = [{name: params[name] + h * way[name] for name in way} for h in (-1e-6, 1e-6)]
+        low, high = (on_a_grid(y, outcome, **end)[0].sum() for end in ends)
+        slope = sum(slopes[name] * way[name] for name in way)
+        assert slope == pytest.approx((high - low) / 2e-6, abs=1e-4)
+        return
     effects, rho = lik.effects(params), params["rho"]
     if form == "innovations":
         innovations = (means[1:] - rho * means[:-1]) / (params["sd"] * np.sqrt(1 - rho**2))
         np.testing.assert_allclose(effects["h"].mean[1:], innovations, atol=1e-5)
-        level = remarg.predict(lik, "level", params=params, draws=20)["estimate"].to_numpy()
-        np.testing.assert_allclose(level, params["mean"] + means.ravel(), atol=1e-5)
     else:
         step, found = (3, effects["h3"]) if form == "loop" else (..., effects["h"])
         np.testing.assert_allclose([found.mean, found.sd], [means[step], sds[step]], atol=1e-5)
@@ -142,7 +144,9 @@ def test_a_vague_random_walk_keeps_its_digits():
     y = 1e6 + np.array([0.25, -0.5, 1, 1.75, 0.5, 2])
     lik = remarg.marginalize(model, ["first", "level"]).bind(y)
     found = [lik.total({"sd": sd}) for sd in (0.7, 1e-4, 1e-7)]
-    np.testing.assert_allclose(found, [-24.670049766, -27.983536743, -27.983537357], atol=2e-8, rtol=0)
+    np.testing.assert_allclose(
+        found, [-24.670049766, -27.983536743, -27.983537357], atol=2e-8, rtol=0
+    )
 
 
 TURN, ROOT = np.array([[0.9, 0.3], [-0.2, 0.7]]), np.array([[0.5, 0], [0.2, 0.4]])

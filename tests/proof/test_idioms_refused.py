@@ -114,14 +114,14 @@ def test_latent_site_whose_support_depends_on_the_effect():
     assert_refused(model, "onset")
 
 
-def test_latent_state_inside_scan():
+def test_state_that_follows_other_subjects():
     def visit(previous, y):
         with plate("subject", N):
-            state = sample("ability", dist.Bernoulli(0.2 + 0.6 * previous))
+            state = sample("ability", dist.Bernoulli(0.2 + 0.6 * previous.mean()))
             sample("score", dist.Poisson(1.0 + state), obs=y)
         return state, None
 
-    assert_refused(lambda: scan(visit, jnp.zeros(N, int), jnp.asarray(Y.reshape(2, N))), "scan")
+    assert_refused(lambda: scan(visit, jnp.zeros(N, int), jnp.asarray(Y.reshape(2, N))), "both")
 
 
 def test_python_loop_over_subjects():
