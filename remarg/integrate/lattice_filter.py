@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from remarg.integrate.forward_backward import choose, finite
+from remarg.integrate.forward_backward import choose, finite, log_total
 from remarg.integrate.state_space import StateSpace
 from remarg.ir.pytree import record, static
 
@@ -194,15 +194,27 @@ def backward(lattice: Lattice, filtered: Filtered) -> Smoothed:
 
 
 def path(lattice: Lattice, filtered: Filtered, uniforms: Array) -> Array:
-    """Draw a node for each step and unit, backwards."""
+    """Draw a node for each step and unit, backwards: first its block, and then its place in that.
+
+    Each step has two rows of `uniforms`.
+    """
     length, size = lattice.centre.shape
-    in_use = (jnp.arange(lattice.room) < lattice.blocks)[:, None, None]
+    in_use = (jnp.arange(lattice.room) < lattice.blocks)[:, None]
 
-    def step(logs: Array, now: Any) -> tuple[Array, Array]:
-        t, mean, before, uniform = now
-        own = lattice.step(t)
-        x = own.at(choose(jnp.where(in_use, logs, -jnp.inf).reshape(-1, size), uniform))
-        return jnp.where(before > -jnp.inf, before - ((x - mean) / own.sd) ** 2 / 2, -jnp.inf), x
+    def drawn(t: Array, logs: Callable[[Array], Array]) -> Array:
+        masses = lattice.filled(lambda j: log_total(logs(jnp.full(size, j))))
+        block = choose(jnp.where(in_use, masses, -jnp.inf), uniforms[t, 0])
+        return lattice.step(t).at(block * lattice.block + choose(logs(block), uniforms[t, 1]))
 
-    steps = (jnp.arange(length), filtered.means, filtered.before, uniforms)
-    return lax.scan(step, filtered.last, steps, reverse=True)[1]
+    def step(later: Array, t: Array) -> tuple[Array, Array]:
+        def logs(block: Array) -> Array:
+            before, mean = (a[t + 1, block, :, units].T for a in (filtered.before, filtered.means))
+            z = (later - mean) / lattice.sd[t + 1]
+            return jnp.where(before > -jnp.inf, before - z * z / 2, -jnp.inf)
+
+        return (x := drawn(t, logs)), x
+
+    units = jnp.arange(size)
+    last = drawn(jnp.array(length - 1), lambda block: filtered.last[block, :, units].T)
+    earlier = lax.scan(step, last, jnp.arange(length - 1), reverse=True)[1]
+    return jnp.concatenate([earlier, last[None]])

@@ -189,14 +189,14 @@ class ScalarChain(ChainIntegrator):
         return lax.fori_loop(0, patterns, add, zeros_for(owners))
 
     def noise(self, rng: np.random.Generator, count: int) -> np.ndarray:
-        return rng.random((count, 2, self.length, self.size))
+        return rng.random((count, self.length, 3, self.size))
 
     def draw(self, task: Task, noise: Array) -> tuple[Array, Array]:
         """Draw from lattices that are shifted at random, which gives a path a continuous law."""
         space, summed = space_of(task), self._adapt(task)
-        centre = summed.lattice.centre + (noise[0] - 0.5) * summed.lattice.spacing
+        centre = summed.lattice.centre + (noise[:, 0] - 0.5) * summed.lattice.spacing
         lattice = replace(summed.lattice, centre=centre)
-        states = lattice_filter.path(lattice, lattice_filter.forward(space, lattice), noise[1])
+        states = lattice_filter.path(lattice, lattice_filter.forward(space, lattice), noise[:, 1:])
         value = jnp.where(summed.error < jnp.inf, summed.filtered.value, jnp.nan)
         return value, space.point(states[..., None])
 

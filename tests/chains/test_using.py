@@ -12,6 +12,8 @@ from numpyro.contrib.control_flow import scan
 from scipy.special import softmax
 
 import remarg
+from remarg.frontend.sites import Aspect
+from remarg.likelihood.effect_sampler import EffectSampler
 from remarg.newdata.given_data import drawn_effects
 
 slow = pytest.mark.slow
@@ -53,8 +55,10 @@ def test_whole_paths_are_drawn_with_their_probabilities(paths):
 def test_draws_and_forecasts_of_innovations(outcome):
     y = simulated(outcome, (4, 2), **PARAMS)
     lik, (_, means, sds) = bound(y, outcome, "innovations"), on_a_grid(y, outcome, **PARAMS)
-    params = {name: np.array(value) for name, value in PARAMS.items()}
-    drawn = drawn_effects(lik.parts[0], params, 2000)([0])
+    keys = [(Aspect.VALUE, name) for name in ("first", "h")]
+    repeated = {name: np.full(2000, value) for name, value in PARAMS.items()}
+    arrays = EffectSampler(lik.parts[0], keys, likelihood=False)(repeated, 2000, 0).arrays
+    drawn = {name: values for (_, name), values in arrays.items()}
     h = drawn["first"]
     for t in range(4):
         h = 0.7 * h + 0.8 * np.sqrt(0.51) * drawn["h"][:, t]
