@@ -175,13 +175,13 @@ def _pull_back_slope(slope: Callable[..., Leaves], remembered: Any, cotangent: A
         return None, None, None
 
     def pull(task: Task, *rest: Any) -> Leaves:
-        return slope(task, partial(_with, task), *rest)
+        return slope(task, partial(with_leaves, task), *rest)
 
     def skip(*_: object) -> Leaves:
         return jax.tree.map(jnp.zeros_like, live)
 
     total = lax.cond(jnp.any(cotangent != 0), task.heavy(pull), skip, task, live, saved, cotangent)
-    return _with(task, total, keep=False), None, None
+    return with_leaves(task, total, keep=False), None, None
 
 
 with_slope.defvjp(_remember_slope, _pull_back_slope, symbolic_zeros=True)

@@ -188,7 +188,8 @@ class Walk:
         self.obstacles.add(f"a scan of {length} rounds is too long to follow round by round")
         constants, carry, xs = jaxprs.scan_inputs(params, inputs)
         xs = [x.map(lambda labels: propagation.across(labels, [0])) for x in xs]
-        carry = _fixed_point(lambda c: self._call(jaxpr, constants + c + xs), carry, shapes)
+        carried = shapes[: len(carry)]
+        carry = _fixed_point(lambda c: self._call(jaxpr, constants + c + xs), carry, carried)
         ys = zip(self._call(jaxpr, constants + carry + xs), shapes, strict=True)
         return carry + [merge([y], shape) for y, shape in ys][len(carry) :]
 
