@@ -18,9 +18,15 @@ from remarg.proof.walk import Labels, Walk
 
 
 def check_outcomes(traced: Traced) -> None:
-    """Refuse a model that has nothing observed for its effects to explain."""
+    """Refuse a model with nothing observed for its effects to explain, or a state with no law."""
     observed, effects = traced.named(*OUTCOMES), traced.named(Kind.EFFECT)
     if any(traced.varies(Aspect.DATA, name) for name in observed):
+        for name in effects:
+            if traced.sites[name].scan and traced.masked(name).all():
+                raise StructureError(
+                    f"Site {name!r} is a state inside scan whose law is masked at every step. "
+                    "Write the law of its moves as its distribution, and not as a factor."
+                )
         return
     if any(traced.varies(Aspect.PRIOR, name) for name in traced.named(Kind.FIXED)):
         return

@@ -101,6 +101,7 @@ def test_the_plot_shows_the_smoothed_probabilities(paths):
 
 REFUSED = {
     "joint values.*one state": lambda c: c + sample("z", dist.Bernoulli(0.1)),
+    "masked at every step": lambda c: sample("z", dist.Bernoulli(0.5).mask(False)),
     "finite range": lambda c: sample("z", dist.Poisson(c + 0.1)),
     "finite range.*Categorical": lambda c: sample("z", dist.Binomial(c.astype(int) + 1, 0.5)),
     "StudentT.*Laplace": lambda c: sample("z", dist.StudentT(4, c / 2, 0.3)),
