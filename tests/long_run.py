@@ -5,6 +5,7 @@ import sys
 from collections import Counter
 
 import generated_chains
+import generated_crossed
 import generated_density
 import generated_fits
 import generated_forms
@@ -19,6 +20,7 @@ CHECKS = {
     "forms": generated_forms,
     "fits": generated_fits,
     "chains": generated_chains,
+    "crossed": generated_crossed,
 }
 
 

@@ -1,6 +1,7 @@
 """A few models of each generated check. `long_run.py` runs hundreds."""
 
 import generated_chains
+import generated_crossed
 import generated_density
 import generated_fits
 import generated_forms
@@ -35,3 +36,9 @@ def test_a_fit_is_at_the_highest_maximum(seed):
 
 def test_a_chain_is_the_sum_over_its_paths():
     assert_agreement(generated_chains, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [2, 12, 22])  # 40 items of four rows each, on one compilation
+def test_a_crossed_design_is_within_its_stated_error(seed):
+    assert_agreement(generated_crossed, seed)

@@ -20,7 +20,7 @@ from remarg.ir.pytree import record
 
 _GOLDEN = 0.6180339887498949  # adding it modulo 1 keeps a reused uniform number away from the ends
 _ZERO = -1e305  # stands for the log of a true zero
-_MOST_ERROR = 1e3  # an inner error is capped, so that a node of no weight cannot spoil the sum
+MOST_ERROR = 1e3  # an inner error is capped, so that a node of no weight cannot spoil the sum
 
 
 class Sum(NamedTuple):
@@ -90,7 +90,7 @@ def _add(
     shrink, weights = jnp.exp(running.top - top), weights * jnp.exp(heights - top)
     mass, error = running.mass * shrink, running.error
     if errors is not None:
-        error = error * shrink + unrolled.total(weights * jnp.minimum(errors, _MOST_ERROR))
+        error = error * shrink + unrolled.total(weights * jnp.minimum(errors, MOST_ERROR))
     kept, uniform = running.kept, running.uniform
     if uniform is not None:
         kept, uniform = _drawn(running, points, weights, mass)
@@ -151,6 +151,17 @@ def inner_means(task: Task, quantities: Quantities, x: Coordinates) -> tuple[Arr
     return own + task.lift(inner.value), means
 
 
+def add_weighted(totals: Any, weight: Array, values: Any, owners: Any) -> Any:
+    """Add to some totals the quantities at one node, each times its own unit's weight."""
+
+    def add(total: Array, value: Array, owner: Array) -> Array:
+        # Far out, a quantity may overflow where it has no weight to speak of.
+        counts = weight[owner] > jnp.where(jnp.isfinite(value), 0, NEGLIGIBLE)
+        return total + jnp.where(counts, weight[owner] * value, 0)
+
+    return jax.tree.map(add, totals, values, owners)
+
+
 class Summed(NamedTuple):
     """A grid that was chosen for a task, and its result before `log_volume` is added.
 
@@ -192,13 +203,7 @@ class GridIntegrator(Integrator):
             x, weight = summed.grid.node(k)
             height, values = inner_means(task, quantities, self.for_all(x))
             weight = jnp.nan_to_num(weight * jnp.exp(height - summed.value), posinf=0)
-
-            def weigh(total: Array, value: Array, owner: Array) -> Array:
-                # Far out, a quantity may overflow where it has no weight to speak of.
-                counts = weight[owner] > jnp.where(jnp.isfinite(value), 0, NEGLIGIBLE)
-                return total + jnp.where(counts, weight[owner] * value, 0)
-
-            return state[0] + weight, jax.tree.map(weigh, state[1], values, owners)
+            return state[0] + weight, add_weighted(state[1], weight, values, owners)
 
         empty = (jnp.zeros(self.size), jax.tree.map(lambda o: jnp.zeros(o.shape), owners))
         mass, totals = lax.fori_loop(0, summed.grid.count, add, empty)
