@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from remarg.errors import StructureError
+from remarg.frontend import states
 from remarg.frontend.sites import OUTCOMES, Aspect, Kind
 from remarg.frontend.traced import Traced
 from remarg.proof.gaps import position
@@ -17,9 +18,15 @@ from remarg.proof.walk import Labels, Walk
 
 
 def check_outcomes(traced: Traced) -> None:
-    """Refuse a model that has nothing observed for its effects to explain."""
+    """Refuse a model with nothing observed for its effects to explain, or a state with no law."""
     observed, effects = traced.named(*OUTCOMES), traced.named(Kind.EFFECT)
     if any(traced.varies(Aspect.DATA, name) for name in observed):
+        for name in effects:
+            if traced.sites[name].scan and traced.masked(name).all():
+                raise StructureError(
+                    f"Site {name!r} is a state inside scan whose law is masked at every step. "
+                    "Write the law of its moves as its distribution, and not as a factor."
+                )
         return
     if any(traced.varies(Aspect.PRIOR, name) for name in traced.named(Kind.FIXED)):
         return
@@ -94,13 +101,17 @@ def _check_observations(traced: Traced, name: str) -> None:
 
 
 def _check_prior(traced: Traced, name: str) -> None:
+    site = traced.sites[name]
+    if site.scan and site.is_discrete and traced.known(Aspect.STATES, name) is None:
+        raise states.unbounded(name)
     if traced.is_scaled(name):
         raise StructureError(
             f"The prior of effect {name!r} is under a `scale`, so it is no longer a density. Scale "
             "the observed site alone to weight rows, or give marginalize `counts` or `weights` to "
             "weight subjects."
         )
-    if (Aspect.MASK, name) in traced.vars and _uses_masked(traced, name):
+    is_state = (Aspect.NEEDED_PRIOR, name) in traced.vars  # which keeps its law under a mask
+    if (Aspect.MASK, name) in traced.vars and not is_state and _uses_masked(traced, name):
         raise StructureError(
             f"The prior of effect {name!r} is partly under a `mask`, which leaves some of its "
             "elements without a density. Mask the observed site alone: a subject with no rows "

@@ -113,6 +113,11 @@ class BoundModel:
         return list(self.table.units)
 
     @property
+    def chain_sites(self) -> Mapping[str, range]:
+        """The effects that are the states of a chain, each with its steps."""
+        return self.table.chain.sites if self.table.chain else {}
+
+    @property
     def aliases(self) -> Mapping[str, str]:
         """The effect behind each named site that a reparameterisation made deterministic."""
         return self.traced.choices.aliases
@@ -175,6 +180,13 @@ class BoundModel:
         if self.subjects.dim in dims:
             return shape, (dims.index(self.subjects.dim),)
         return shape, (0,) if shape else ()
+
+    def owners(self, name: str) -> np.ndarray:
+        """Return the subject of each element of an effect."""
+        table = self.table
+        return next(
+            table.owners[i] for i in table.numbers([Role.VALUE]) if table.terms[i].site == name
+        )
 
     def _reached_from(self, names: Collection[str]) -> set[str]:
         reached = self.traced.graph.reached(self.traced.select(Aspect.VALUE, names).values())
