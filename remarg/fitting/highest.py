@@ -18,6 +18,7 @@ from remarg.fitting.objective import Objective
 from remarg.fitting.restarts import Restarts
 from remarg.fitting.scaling_up import scaled_up
 from remarg.fitting.search import CLOSE, NotFinite, Search
+from remarg.fitting.spikes import highest_proper
 from remarg.fitting.starts import prior_centre, rivals, rough_searches
 from remarg.fitting.whitened import whitened_search
 from remarg.likelihood import form
@@ -110,10 +111,10 @@ def _searched(objective: Objective, starts: _Starts) -> Search:
     restarts = Restarts(objective.total, starts.z)
     if search := _from_subsample(objective, restarts, starts):
         return search
-    search = rough_searches(objective, starts.z, starts.tries, starts.centre)[0]
-    if not search.point.gradient.all():
+    searches = rough_searches(objective, starts.z, starts.tries, starts.centre)
+    if not searches[0].point.gradient.all():
         _require_influence(objective, starts.z)
-    return _converged(search, restarts, starts)
+    return highest_proper(searches, lambda search: _converged(search, restarts, starts))
 
 
 def maximise(
