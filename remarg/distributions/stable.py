@@ -17,9 +17,9 @@ from numpyro.distributions.util import validate_sample
 from remarg.ir.pytree import is_traced
 
 _LARGE = 1e3  # from here the first term of Stirling's series is right to 1e-11
-# The rounding of a log density grows as the count, and the score as its root. From here their
-# product would spoil a gradient.
-_HUGE = 1e6
+# The rounding of a log density grows as the count, and the score as its root. Below this their
+# product leaves a standard error right to 0.1%.
+_HUGE = 1e7
 
 
 def log_rising(a: jax.Array, k: jax.Array) -> jax.Array:
