@@ -109,4 +109,7 @@ class Restricted:
         """
         total, own = self._total, np.zeros((len(root), self.fixed.sum()))
         own[self.fixed] = self.root(total(point.z, total.rules[-1]), total.rules[-1])
+        # Rounding decides how that root is rotated. Cholesky's is unique, so seeded draws repeat.
+        triangle = np.linalg.qr(own[self.fixed].T).R.T
+        own[self.fixed] = triangle * np.sign(np.diag(triangle))
         return np.hstack([own, np.where(self.fixed[:, None], 0, root)])

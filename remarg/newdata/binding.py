@@ -4,10 +4,9 @@
 scenarios that have no mean to give, and put the errors of a fit in the terms of a prediction.
 """
 
-from collections.abc import Collection
 from dataclasses import replace
 
-from remarg.errors import AccuracyError, StructureError
+from remarg.errors import StructureError
 from remarg.frontend.sites import Aspect
 from remarg.likelihood.bound import BoundModel, Options, bind
 from remarg.newdata import arguments, new_rows
@@ -57,18 +56,6 @@ def checked_and_bound(scenario: Scenario) -> BoundModel:
         return bound(longer)
     checked = new_rows.coded_as_fitted(scenario)
     return part if checked is scenario else bound(checked)
-
-
-def require_gaussian(part: BoundModel, averaged: Collection[str]) -> None:
-    """Refuse new rows that cross the effects of a nested model, unless that can be integrated."""
-    try:
-        part.integrals.marginal  # noqa: B018
-    except AccuracyError as error:
-        raise StructureError(
-            f"In these rows a new level of {sorted(averaged)} meets several levels of an effect "
-            "that is kept, though the model is nested. Give each of those its own new levels, "
-            "for instance with a different code in each row, or name it in `population` too."
-        ) from error
 
 
 def explained(error: StructureError, site: str) -> str:

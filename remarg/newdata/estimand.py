@@ -172,8 +172,6 @@ class Estimand:
         except StructureError as error:
             advice = arguments.left_behind(scenario.base, new)
             raise StructureError(f"{binding.explained(error, site)} {advice}".strip()) from error
-        if self._part.is_crossed and self.averaged and not fitted.is_crossed:
-            binding.require_gaussian(self._part, self.averaged)
         self.classes, self.shared = scenario.classes, scenario.shared
         self.shape = self._part.sites[NAME].shape
         self.row_shape = self.shape[:-1] if self.classes or times is not None else self.shape

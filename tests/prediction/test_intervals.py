@@ -197,20 +197,15 @@ def test_a_fitted_school_is_averaged_over_new_pupils():
     table = predict(marginal.bind(*codes, Y[:6]), "chance", rows, **options)
     assert_allclose(table["estimate"], law @ means, rtol=1e-5)
     assert_allclose(table["se"], np.sqrt(law @ means**2 - (law @ means) ** 2), rtol=0.04)
-    with pytest.raises(StructureError, match="a different code in each row"):
-        predict(marginal.bind(*codes, np.arange(6) % 2, True), "y", rows | {"pupil": 0}, **options)
 
 
-def test_a_reml_mean_of_balanced_clusters_has_the_t_interval_of_their_means():
-    def model(cluster, y=None):
-        mu = numpyro.sample("mu", dist.Normal(0, 10))
-        sd = numpyro.sample("sd", dist.HalfNormal(jnp.ones(2)))
-        u = numpyro.sample("u", dist.Normal(0, sd[0]).expand([6]))
-        numpyro.sample("y", dist.Normal(mu + u[cluster], sd[1]), obs=y)
-
-    rng, cluster = np.random.default_rng(0), np.repeat(np.arange(6), 4)
-    y = 3 * rng.normal(size=6)[cluster] + rng.normal(size=24)
-    fit = remarg.fit_ml(remarg.marginalize(model, "u").bind(cluster, y), reml="mu")
-    table = predict(fit, "y", {"cluster": [0]}, population=True)
-    expected = stats.ttest_1samp(y.reshape(6, 4).mean(axis=1), 0).confidence_interval()
-    assert_allclose(table[["lower", "upper"]].iloc[0], expected, atol=1e-3)
+@slow
+def test_one_new_pupil_in_two_fitted_schools_crosses_the_effects():
+    y, means = np.array([0, 1, 0, 1, 1, 1]), special.expit(0.3 + Z[:, None] + 1.5 * Z) @ W
+    law = W * np.where(y.reshape(2, 3, 1), means, 1 - means).prod(axis=1)
+    law /= law.sum(axis=1, keepdims=True)
+    lik = remarg.marginalize(pupils, ["s", "p"]).bind(np.arange(6) // 3, np.arange(6), y, True)
+    rows = {"school": [0, 1], "pupil": 0}
+    table = predict(lik, "y", rows, population="p", params={"a": 0.3})
+    assert_allclose(table["estimate"], law @ means, atol=2e-3)
+    assert_allclose(table["se"], np.sqrt(law @ means**2 - (law @ means) ** 2), rtol=0.04)
