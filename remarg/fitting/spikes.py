@@ -24,6 +24,10 @@ def _steep(search: Search) -> np.ndarray:
     """Flag the scales that are near 0, and on which the objective depends as it does at a spike."""
     point = search.point
     found = search.bounded & (point.z < _SMALL)
+    # A coordinate that goes to a limit with others is steep by itself, though its profile is level.
+    # A spike's profile levels off too, but only where rounding ends it.
+    limits = list(search.limits)
+    found[limits] &= point.z[limits] < _ROUNDING
     for j in np.flatnonzero(found):
         wider = search.at(point.z + _STRIDE * (np.arange(len(found)) == j), gradient=False)
         found[j] = wider.value < point.value - _FALL

@@ -206,3 +206,18 @@ def test_reml_names_only_the_aliased_columns():
 
     with pytest.raises(remarg.FitError, match=r"identify beta\[1\], beta\[3\]:"):
         fitted(model, reml="beta")
+
+
+@pytest.mark.slow
+def test_an_empty_lowest_category_is_a_limit_and_no_spike():
+    rng = np.random.default_rng(0)
+    y = np.digitize(X + rng.normal(size=16)[GROUP] + rng.logistic(size=96), [-0.8, 0.9])
+
+    def ordinal(y, count):
+        law = dist.Normal().expand([count])
+        cuts = sample("cuts", dist.TransformedDistribution(law, dist.transforms.OrderedTransform()))
+        sample("y", dist.OrderedLogistic(predictor(X[:, None]), cuts), obs=y)
+
+    fit, without = fitted(ordinal, y + 1, 3), fitted(ordinal, y, 2)
+    assert fit.log_likelihood == approx(without.log_likelihood, abs=1e-3)
+    assert fit.se["cuts"][1:] == approx(without.se["cuts"], rel=0.01)
